@@ -1,0 +1,152 @@
+"""The vocabulary that capture, the store, the proxy and the trainer share."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Message = dict[str, Any]
+"""One chat-completions message, whichever API carried it."""
+
+Api = Literal["chat", "responses", "messages"]
+CallStatus = Literal["ok", "error", "incomplete", "superseded"]
+TrajectoryStatus = Literal["running", "ok", "error", "discarded"]
+
+
+def new_id() -> str:
+    """Return an unguessable id; random from the first digit, so short prefixes stay unique."""
+    return os.urandom(16).hex()
+
+
+@dataclass(kw_only=True, slots=True)
+class Choice:
+    """One of the further replies to a request that asked for several (`n` above 1)."""
+
+    reply: Message
+    finish_reason: str | None = None
+    token_ids: list[int] | None = None
+    logprobs: list[float] | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class Call:
+    """One request to a model and what came back."""
+
+    id: str = field(default_factory=new_id)
+    trajectory_id: str = ""
+    api: Api = "chat"
+    model: str = ""
+    status: CallStatus = "ok"
+    error: str | None = None
+
+    messages: list[Message] = field(default_factory=list)
+    tools: list[dict[str, Any]] | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+    """Every other field of the request, known to us or not."""
+
+    response_id: str | None = None
+    reply: Message | None = None
+    finish_reason: str | None = None
+    other_choices: list[Choice] = field(default_factory=list)
+    usage: dict[str, Any] | None = None
+
+    prompt_token_ids: list[int] | None = None
+    token_ids: list[int] | None = None
+    logprobs: list[float] | None = None
+    sampling: dict[str, Any] | None = None
+    """How our policy drew the tokens: `temperature`, `grammar` and the tokenizer `fingerprint`."""
+    policy_version: int | None = None
+    """The number of updates behind the weights that answered; None if not our policy."""
+
+    started_at: float = field(default_factory=time.time)
+    ended_at: float | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class Trajectory:
+    """One run of an agent: its input, its calls in the order they began, and how it ended."""
+
+    id: str = field(default_factory=new_id)
+    group_id: str = ""
+    name: str = ""
+    status: TrajectoryStatus = "running"
+    error: str | None = None
+    """The exception, or the reason given to `discard`."""
+
+    input: dict[str, Any] = field(default_factory=dict)
+    output: Any = None
+    reward: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)
+
+    started_at: float = field(default_factory=time.time)
+    ended_at: float | None = None
+
+    @property
+    def messages(self) -> list[Message]:
+        """The last policy call's messages plus its reply.
+
+        Outside training no call is marked as the policy's, so the last delivered call stands in.
+        """
+        delivered = [call for call in self.calls if call.status == "ok"]
+        from_policy = [call for call in delivered if call.policy_version is not None]
+        candidates = from_policy or delivered or self.calls
+        if not candidates:
+            return []
+        last = candidates[-1]
+        return [*last.messages, *([last.reply] if last.reply is not None else [])]
+
+
+@dataclass(kw_only=True, slots=True)
+class TrajectoryGroup:
+    """Attempts at the same task, whose rewards can be compared."""
+
+    id: str
+    trajectories: list[Trajectory] = field(default_factory=list)
+
+
+@dataclass(kw_only=True, slots=True)
+class Reward:
+    """One entry in a trajectory's log of rewards. The latest wins; None means unscored."""
+
+    id: str = field(default_factory=new_id)
+    trajectory_id: str
+    value: float | None
+    source: str
+    reason: str | None = None
+    created_at: float = field(default_factory=time.time)
+
+
+@dataclass(kw_only=True, slots=True)
+class Verdict:
+    """What one step of a run made of one trajectory."""
+
+    trajectory_id: str
+    run: str
+    step: int
+    split: Literal["train", "eval"]
+    reward: float | None = None
+    """The reward as the step counted it, which for a failed rollout is a penalty."""
+    advantage: float | None = None
+    dropped: str | None = None
+    """Why it did not train."""
+    status: TrajectoryStatus | None = None
+    """Overrides the trajectory's own status and error, which a late or killed agent gets wrong."""
+    error: str | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class Step:
+    """The metrics of one training step."""
+
+    run: str
+    step: int
+    metrics: dict[str, Any]
+    created_at: float = field(default_factory=time.time)
+
+
+RewardFunction = Callable[[Trajectory], float | None | Awaitable[float | None]]
