@@ -1,0 +1,102 @@
+"""One spelling for each chat message, so that a reply equals its echo in the next request.
+
+Tool arguments stay exactly as written: a client that re-serialises them shows the model other
+tokens, and training has to see that.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from art_trace.records import Message
+from art_trace.wire.shapes import Json, as_object, as_objects, as_text, without, without_nulls
+
+_REWRITTEN = frozenset({"role", "content", "reasoning", "reasoning_content", "tool_calls"})
+# Added by SDKs, or moved from turn to turn; the model never sees them.
+_BOOKKEEPING = ("parsed", "parsed_arguments", "index", "provider_specific_fields", "cache_control")
+_EMPTY: tuple[object, ...] = (None, "", [], {})
+
+
+def normal_message(message: Json, default_role: str = "user") -> Message:
+    role = as_text(message.get("role")) or default_role
+    content = message.get("content")
+    if isinstance(content, list):
+        content = _normal_parts(content)
+    tool_calls = None
+    if "tool_calls" in message:
+        tool_calls = [_normal_tool_call(call) for call in as_objects(message["tool_calls"])]
+    if content is None or content == "":
+        content = None if tool_calls else ""
+
+    normal: Message = {"role": role, "content": content}
+    if reasoning := message.get("reasoning_content") or message.get("reasoning"):
+        normal["reasoning_content"] = reasoning
+    if tool_calls:
+        normal["tool_calls"] = tool_calls
+    for key in sorted(message.keys() - _REWRITTEN):
+        if key not in _BOOKKEEPING and message[key] not in _EMPTY:
+            normal[key] = message[key]
+    return normal
+
+
+def _normal_parts(parts: list[Any]) -> str | list[Json]:
+    normal = [_normal_part(part) for part in parts]
+    normal = [part for part in normal if part != {"type": "text", "text": ""}]
+    if not normal:
+        return ""
+    if len(normal) == 1 and normal[0] == text_part(as_text(normal[0].get("text"))):
+        return as_text(normal[0]["text"])
+    return normal
+
+
+def _normal_part(part: object) -> Json:
+    if not isinstance(part, dict):
+        return text_part(_as_json_text(part))
+    kept = without(without_nulls(part), *_BOOKKEEPING)
+    return {key: value for key, value in kept.items() if value != []}
+
+
+def _normal_tool_call(call: Json) -> Json:
+    others = without(without_nulls(call), "id", "type", "function", *_BOOKKEEPING)
+    kind = as_text(call.get("type")) or "function"
+    if kind != "function":
+        return {"id": as_text(call.get("id")), "type": kind, **others}
+    function = as_object(call.get("function"))
+    return tool_call(call.get("id"), function.get("name"), function.get("arguments")) | others
+
+
+def tool_call(call_id: object, name: object, arguments: object) -> Json:
+    function = {"name": as_text(name), "arguments": _as_json_text(arguments)}
+    return {"id": as_text(call_id), "type": "function", "function": function}
+
+
+def _as_json_text(value: object) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def text_part(text: object) -> Json:
+    return {"type": "text", "text": as_text(text)}
+
+
+def image_part(url: object, detail: object = None) -> Json:
+    return {"type": "image_url", "image_url": without_nulls({"url": url, "detail": detail})}
+
+
+def assistant_message(parts: list[Json], reasoning: list[str], tool_calls: list[Json]) -> Message:
+    """Build the one chat message for a turn that another API spreads over blocks or items."""
+    message = {"content": parts, "reasoning": "\n\n".join(filter(None, reasoning))}
+    return normal_message({**message, "tool_calls": tool_calls}, "assistant")
+
+
+def chat_usage(usage: object, *prompt_fields: str) -> Json | None:
+    """Keep `usage` as sent, and add the chat-completions totals so that one query covers all."""
+    if not isinstance(usage, dict) or not usage:
+        return None
+    counts = {key: value for key, value in usage.items() if type(value) is int}
+    prompt = sum(counts.get(field, 0) for field in prompt_fields)
+    completion = counts.get("output_tokens", 0)
+    totals = {"prompt_tokens": prompt, "completion_tokens": completion}
+    return {**totals, "total_tokens": prompt + completion, **without_nulls(usage)}

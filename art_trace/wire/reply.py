@@ -1,0 +1,118 @@
+"""Reads one HTTP response, streamed or not, into the `Call` that asked for it."""
+
+from __future__ import annotations
+
+from art_trace.records import Api, Call, Choice
+from art_trace.wire.apis import DIALECTS
+from art_trace.wire.shapes import (
+    Json,
+    as_floats,
+    as_ints,
+    as_object,
+    as_objects,
+    as_text,
+    parse_object,
+)
+from art_trace.wire.sse import EventDecoder
+
+_EVENT_STREAM_STARTS = (b"data:", b"event:", b"id:", b"retry:", b":")
+_SNIFF_BYTES = 6
+
+
+class ReplyReader:
+    """Takes a response's decompressed bytes in any split and gives the same record.
+
+    The first bytes decide between JSON and events, since servers mislabel their streams.
+    """
+
+    def __init__(self, api: Api, http_status: int) -> None:
+        self._dialect = DIALECTS[api]
+        self._http_status = http_status
+        self._chunks: list[bytes] = []
+        self._is_stream: bool | None = None if 200 <= http_status < 300 else False
+        self._events = EventDecoder()
+        self._stream = self._dialect.stream()
+        self._sample: Json = {}
+        self._error: str | None = None
+        self._saw_done = False
+
+    @property
+    def ended(self) -> bool:
+        """Whether a stream has said its last word. SDKs stop reading there."""
+        return self._saw_done or self._stream.ended or self._error is not None
+
+    def feed(self, chunk: bytes) -> None:
+        if self._is_stream is None:
+            chunk = b"".join([*self._chunks, chunk])
+            self._chunks.clear()
+            head = chunk.removeprefix(b"\xef\xbb\xbf").lstrip()
+            if len(head) >= _SNIFF_BYTES:
+                self._is_stream = head.startswith(_EVENT_STREAM_STARTS)
+        if self._is_stream:
+            self._add_events(self._events.feed(chunk))
+        else:
+            self._chunks.append(chunk)
+
+    def fill(self, call: Call, *, at_end: bool) -> None:
+        """Write what has arrived into `call`, with its status. `at_end`: no bytes are missing."""
+        if self._is_stream and at_end:
+            self._add_events(self._events.flush())
+        raw = b"".join(self._chunks)
+        body = self._stream.body() if self._is_stream else parse_object(raw)
+        if not 200 <= self._http_status < 300:
+            detail = _error_in(body or {}) or raw.decode("utf-8", "replace").strip()
+            call.status, call.error = "error", f"HTTP {self._http_status}: {detail}".rstrip(": ")
+            return
+        if body is not None:
+            self._dialect.read_response(body, call)
+            call.response_id = as_text(body.get("id")) or None
+            _read_sample(self._sample or as_object(body.get("art_sample")), call)
+
+        if error := self._error or _error_in(body or {}):
+            call.status, call.error = "error", error
+        elif self._is_whole(call, body):
+            call.status, call.error = "ok", None
+        elif at_end and not self._is_stream and not (body and "status" in body):
+            call.status, call.error = "error", f"not a reply: {raw.decode('utf-8', 'replace')}"
+        else:
+            call.status, call.error = "incomplete", None
+
+    def _is_whole(self, call: Call, body: Json | None) -> bool:
+        # vLLM answers 200 with partial tokens and "abort" when it is paused.
+        if body is None or call.reply is None or call.finish_reason == "abort":
+            return False
+        if call.api == "responses":
+            return call.finish_reason is not None
+        return not self._is_stream or self.ended or self._stream.whole
+
+    def _add_events(self, events: list[bytes]) -> None:
+        for data in events:
+            if self.ended:
+                return
+            if data.startswith(b"[DONE]"):
+                self._saw_done = True
+            elif (event := parse_object(data)) is not None:
+                self._error = _error_in(event)
+                self._sample = as_object(event.get("art_sample")) or self._sample
+                self._stream.add(event)
+
+
+def _error_in(body: Json) -> str | None:
+    error = body.get("error") or (body if body.get("type") == "error" else None)
+    if not error:
+        return None
+    return as_text(as_object(error).get("message")) or str(error)
+
+
+def _read_sample(sample: Json, call: Call) -> None:
+    """Read the token ids and logprobs that our policy server attaches in every API."""
+    if not sample:
+        return
+    version = sample.get("policy_version")
+    call.policy_version = version if type(version) is int else None
+    call.prompt_token_ids = as_ints(sample.get("prompt_token_ids"))
+    call.sampling = as_object(sample.get("sampling")) or None
+    targets: list[Call | Choice] = [call, *call.other_choices]
+    for target, tokens in zip(targets, as_objects(sample.get("choices")), strict=False):
+        target.token_ids = as_ints(tokens.get("token_ids"))
+        target.logprobs = as_floats(tokens.get("logprobs"))
