@@ -1,0 +1,113 @@
+"""Opening the DuckDB file."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import duckdb
+from duckdb import DuckDBPyConnection
+
+from art_trace.store import folder, schema
+from art_trace.store.folder import StoreError
+from art_trace.store.locks import StoreBusy
+
+# Small blocks keep a small store small. Small row groups bound what a fold rewrites, and let a
+# look-up by id skip most of a table. The version is pinned so that a newer DuckDB writes files
+# that the oldest one we support can read.
+_NEW_FILE = "BLOCK_SIZE 16384, STORAGE_VERSION 'v2.0.0'"
+_WRITABLE = "ROW_GROUP_SIZE 4096"
+
+
+@contextmanager
+def connect(store: Path, *, read_only: bool) -> Iterator[DuckDBPyConnection]:
+    """Open the database. The caller has its turn, for DuckDB admits one process at a time."""
+    with closing(_new_connection(store)) as db:
+        _attach(db, store / folder.DATABASE, "store", "READ_ONLY" if read_only else _WRITABLE)
+        db.execute("USE store")
+        if read_only:
+            _confine(db)
+        yield db
+
+
+@contextmanager
+def connect_empty(store: Path) -> Iterator[DuckDBPyConnection]:
+    """The views of a store that does not exist yet, in memory."""
+    with closing(_new_connection(store)) as db:
+        schema.migrate(db, 0)
+        db.execute("SET temp_directory = ''")
+        _confine(db)
+        yield db
+
+
+def create(store: Path) -> None:
+    with closing(_new_connection(store)) as db, replacement(db, store) as name:
+        db.execute(f"USE {name}")
+        schema.migrate(db, 0)
+        db.execute("USE memory")
+
+
+@contextmanager
+def replacement(db: DuckDBPyConnection, store: Path) -> Iterator[str]:
+    """Attach an empty database, which becomes the store's only once it is complete."""
+    draft = store / f"{folder.DATABASE}.new"
+    leftovers = (draft, draft.with_name(f"{draft.name}.wal"))
+    try:
+        for file in leftovers:
+            file.unlink(missing_ok=True)
+        _attach(db, draft, "draft", f"{_NEW_FILE}, {_WRITABLE}")
+        os.chmod(draft, 0o600)
+        yield "draft"
+        db.execute("CHECKPOINT draft; DETACH draft")
+        draft.replace(store / folder.DATABASE)
+    finally:
+        for file in leftovers:
+            file.unlink(missing_ok=True)
+
+
+def explain(store: Path, error: duckdb.Error) -> StoreError:
+    message = " ".join(str(error).split())
+    file = store / folder.DATABASE
+    if "Could not set lock" in message or "Unique file handle conflict" in message:
+        found = re.search(r"lock is held in (.*?\(PID \d+\)|PID \d+)", message)
+        here = "Unique file handle" in message
+        holder = found[1] if found else f"this process (PID {os.getpid()})" if here else "a process"
+        return StoreBusy(
+            f"{file} is held open by {holder}. Close that connection and try again; "
+            "nothing is lost meanwhile."
+        )
+    if re.search("No space left|File too large|quota", message):
+        fix = "Free some space and try again; nothing is lost meanwhile."
+    elif re.search("Permission denied|Read-only file system", message):
+        fix = "Make the folder writable, or copy it somewhere that is."
+    elif re.search("not a valid DuckDB|[Cc]orrupt|checksum|Could not read enough", message):
+        fix = "Restore the file from a backup, or move it away to start an empty one."
+    else:
+        fix = "The journal is kept, so nothing is lost."
+    return StoreError(f"Cannot use {file}: {message.rstrip('.')}. {fix}")
+
+
+def _new_connection(store: Path) -> DuckDBPyConnection:
+    db = duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "python_enable_replacements": False,
+            "temp_directory": str(store / folder.SCRATCH),
+        }
+    )
+    db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+    return db
+
+
+def _attach(db: DuckDBPyConnection, file: Path, name: str, options: str) -> None:
+    quoted = str(file).replace("'", "''")
+    db.execute(f"ATTACH '{quoted}' AS {name} (TYPE duckdb, {options})")
+
+
+def _confine(db: DuckDBPyConnection) -> None:
+    """Users' SQL runs on this connection: no other files, no network, no way to undo either."""
+    db.execute("SET enable_external_access = false; SET lock_configuration = true")

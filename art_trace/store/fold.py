@@ -1,0 +1,83 @@
+"""Moving journals into the database.
+
+Loading a record twice changes nothing, and a segment is deleted only after its commit, so a fold
+may be killed at any point.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from pathlib import Path
+
+from duckdb import DuckDBPyConnection
+
+from art_trace.store import folder, tables, writers
+from art_trace.store.content import ContentBatch
+from art_trace.store.decode import Row, read_segment
+
+DIED = "the process ended before the trajectory did"
+
+_BATCH_BYTES = 8 << 20
+_ROW_BYTES = 1000
+
+
+def fold(db: DuckDBPyConnection, store: Path) -> None:
+    _load_segments(db, store)
+    if dead := dead_writers(db, store):
+        _load_segments(db, store)  # They may have ended properly since we last looked.
+        db.execute(
+            "UPDATE internal.trajectories SET status = 'error', error = ?"
+            " WHERE status = 'running' AND writer IN (SELECT unnest(?::JSON::VARCHAR[]))",
+            [DIED, tables.as_json(dead)],
+        )
+    writers.sweep(store)
+
+
+def dead_writers(db: DuckDBPyConnection, store: Path) -> list[str]:
+    """Processes that have ended and left a trajectory running."""
+    query = "SELECT DISTINCT writer FROM internal.trajectories WHERE status = 'running'"
+    return [name for (name,) in db.execute(query).fetchall() if not writers.is_alive(store, name)]
+
+
+def _load_segments(db: DuckDBPyConnection, store: Path) -> None:
+    batch = _Batch()
+    # The new name tells a live writer to move on to another file.
+    for segment in [s.replace(s.with_suffix(folder.SEALED_SUFFIX)) for s in folder.segments(store)]:
+        with segment.open("rb") as content:
+            for kind, row in read_segment(segment, content):
+                batch.add(kind, row)
+                if batch.size > _BATCH_BYTES:
+                    batch.commit(db)
+                    batch = _Batch()
+        batch.finished.append(segment)
+    batch.commit(db)
+
+
+class _Batch:
+    """As many rows as we care to hold in memory, and the segments that end among them."""
+
+    def __init__(self) -> None:
+        self.finished: list[Path] = []
+        self._rows: dict[str, list[Row]] = defaultdict(list)
+        self._row_bytes = 0
+        self._content = ContentBatch()
+
+    @property
+    def size(self) -> int:
+        return self._row_bytes + self._content.size
+
+    def add(self, kind: str, row: Row) -> None:
+        if kind == "call":
+            self._content.take_from(row)
+        self._rows[kind].append(row)
+        self._row_bytes += _ROW_BYTES + sum(len(v) for v in row.values() if isinstance(v, str))
+
+    def commit(self, db: DuckDBPyConnection) -> None:
+        if self._rows:
+            db.begin()
+            self._content.store(db, self._rows.get("call", []))
+            for kind, rows in self._rows.items():
+                tables.upsert(db, kind, rows)
+            db.commit()
+        for segment in self.finished:
+            segment.unlink(missing_ok=True)

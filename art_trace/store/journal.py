@@ -1,0 +1,157 @@
+"""The write path: each process appends records to a file of its own, and waits for nobody."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from art_trace.store import folder, writers
+from art_trace.store.encode import Encoder, Record
+from art_trace.store.locks import FileLock
+
+SEGMENT_BYTES = 16 << 20
+"""A segment this large is closed, and folded in the background."""
+
+CROWDED_SEGMENTS = 200
+"""So is what this many short-lived processes left behind."""
+
+
+def journal_for(path: Path) -> Journal:
+    """This process's journal in the store at `path`."""
+    journals, key = _journals(), os.path.abspath(path)
+    return journals.get(key) or journals.setdefault(key, Journal(Path(key)))
+
+
+@functools.cache
+def _journals() -> dict[str, Journal]:
+    journals: dict[str, Journal] = {}
+
+    def restart() -> None:
+        for journal in list(journals.values()):
+            journal.restart_in_child()
+
+    os.register_at_fork(after_in_child=restart)
+    return journals
+
+
+class Journal:
+    """Safe across threads and forks. Get one from `journal_for`."""
+
+    def __init__(self, store: Path) -> None:
+        self._store = store
+        self._presence: FileLock | None = None
+        self._fd: int | None = None
+        self._segment = ""
+        self._segment_count = 0
+        self._size = 0
+        self._largest_write = 0
+        self._clock = 0
+        self._start()
+
+    def _start(self) -> None:
+        self._pid = os.getpid()
+        self._writer = writers.new_name()
+        self._lock = threading.RLock()
+        self._writing = False
+        self._interrupting: list[Record] = []
+        self._encoder = Encoder()
+        self._folding: threading.Thread | None = None
+
+    def restart_in_child(self) -> None:
+        """Leave the parent's files to the parent."""
+        self._close_segment()
+        if self._presence is not None:
+            self._presence.close()
+            self._presence = None
+        self._start()
+
+    def append(self, *records: Record) -> None:
+        """Write records so that they outlive this process, or raise StoreError."""
+        if self._pid != os.getpid():  # A fork made in C, which runs no Python hooks.
+            self.restart_in_child()
+        with self._lock:
+            if self._writing:
+                # A finalizer or a signal handler broke into this thread's own append.
+                self._interrupting += records
+                return
+            waiting = list(records)
+            while waiting:
+                try:
+                    self._writing = True
+                    self._write(waiting)
+                except OSError as error:
+                    raise folder.explain(self._store, error) from error
+                finally:
+                    self._writing = False
+                waiting, self._interrupting = self._interrupting, []
+
+    def _write(self, records: list[Record]) -> None:
+        # Microseconds that never repeat or go back, for they decide which record is the later.
+        first = max(self._clock + 1, time.time_ns() // 1000)
+        self._clock = first + len(records) - 1
+        try:
+            while True:
+                for written_at, record in enumerate(records, first):
+                    self._encoder.add(record, written_at)
+                self._write_bytes(self._encoder.take())
+                # A fold renames a segment before it reads it. If ours still has its name, any fold
+                # will see these lines; if not, write them again, since folding twice is harmless.
+                if os.access(self._segment, os.F_OK, effective_ids=True):
+                    break
+                self._close_segment()
+        except BaseException:
+            # The segment may end in half a line, or lack a text that the encoder thinks it has.
+            if self._fd is not None and not self._size:
+                with suppress(OSError):
+                    os.unlink(self._segment)
+            self._close_segment()
+            raise
+        # The next segment repeats the conversation, so one huge message must not fill each of them.
+        if self._size > max(SEGMENT_BYTES, 3 * self._largest_write):
+            self._close_segment()
+            self._fold_in_background()
+
+    def _write_bytes(self, data: bytes) -> None:
+        fd = self._open_segment() if self._fd is None else self._fd
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(fd, rest) :]
+        self._size += len(data)
+        self._largest_write = max(self._largest_write, len(data))
+
+    def _open_segment(self) -> int:
+        folder.create(self._store)
+        if self._presence is None or not (self._store / folder.WRITERS / self._writer).exists():
+            if self._presence is not None:  # Someone deleted the store under us.
+                self._presence.close()
+            self._presence = writers.announce(self._store, self._writer)
+            if len(os.listdir(self._store / folder.JOURNAL)) >= CROWDED_SEGMENTS:
+                self._fold_in_background()
+        self._segment_count += 1
+        name = f"{self._writer}-{self._segment_count:06}{folder.OPEN_SUFFIX}"
+        self._segment = str(self._store / folder.JOURNAL / name)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
+        self._fd = os.open(self._segment, flags, 0o600)
+        return self._fd
+
+    def _close_segment(self) -> None:
+        fd, self._fd = self._fd, None
+        self._encoder = Encoder()
+        self._size = self._largest_write = 0
+        if fd is not None:
+            with suppress(OSError):
+                os.close(fd)
+
+    def _fold_in_background(self) -> None:
+        from art_trace.store.background import run_fold_process
+
+        if self._folding is None or not self._folding.is_alive():
+            self._folding = threading.Thread(
+                target=run_fold_process, args=(self._store,), name="art-trace-fold", daemon=True
+            )
+            with suppress(RuntimeError):  # No thread to be had; a later fold catches up.
+                self._folding.start()

@@ -1,0 +1,108 @@
+"""Any Python value as JSON text that both DuckDB and Python will read back."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections import deque
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+MAX_DEPTH = 200
+"""Python's parser recurses, so a value much deeper could be written but never read."""
+
+TOO_DEEP = "<nested too deeply>"
+CIRCULAR = "<circular reference>"
+
+_LARGEST_INT_BITS = 14_000  # Python refuses to print or parse an int of over 4,300 digits.
+_PRINTABLE_MODULES = ("datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid")
+
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def dumps(value: Any) -> bytes:
+    """Compact UTF-8 JSON with keys in their order. NaN and infinities stay, as both parsers allow.
+
+    What JSON cannot hold is replaced by the nearest thing it can, and `value` is left as it was.
+    """
+    try:
+        text = _encode(value)
+        if text.count("{") + text.count("[") > MAX_DEPTH and _is_too_deep(value):
+            text = _encode(_plain(value, []))
+    except Exception:  # The encoder calls methods of the user's own classes.
+        text = _encode(_plain(value, []))
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        return whole_characters(text).encode()
+
+
+def whole_characters(text: str) -> str:
+    """Join surrogate pairs, and turn lone surrogates, which DuckDB refuses, into U+FFFD."""
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not containers:
+            return False
+        level = [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
+    return True
+
+
+def _plain(value: Any, parents: list[int]) -> Any:
+    if value is None or isinstance(value, str | float):
+        return value
+    if isinstance(value, int):
+        return value if value.bit_length() <= _LARGEST_INT_BITS else hex(value)
+    if id(value) in parents:
+        return CIRCULAR
+    if len(parents) >= MAX_DEPTH:
+        return TOO_DEEP
+    parents.append(id(value))
+    try:
+        simpler = _simpler(value)
+        if isinstance(simpler, dict):
+            return {_key(key): _plain(item, parents) for key, item in list(simpler.items())}
+        if isinstance(simpler, list):
+            return [_plain(item, parents) for item in simpler]
+        return _plain(simpler, parents)
+    except Exception:
+        return _label(value)
+    finally:
+        parents.pop()
+
+
+def _simpler(value: Any) -> Any:
+    kind = type(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, list | tuple | deque):
+        return list(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="replace")
+    if isinstance(value, Enum):
+        return value.value
+    if dataclasses.is_dataclass(kind):
+        return {f.name: getattr(value, f.name) for f in dataclasses.fields(kind) if f.repr}
+    for method in ("model_dump", "tolist"):  # pydantic; numpy and torch
+        if hasattr(kind, method):
+            return getattr(value, method)()
+    if kind.__module__.partition(".")[0] in _PRINTABLE_MODULES:
+        return str(value)
+    return _label(value)
+
+
+def _key(key: Any) -> str:
+    plain = _plain(key, [])
+    return plain if isinstance(plain, str) else _encode(plain)
+
+
+def _label(value: Any) -> str:
+    # Not repr(): that of a client or a settings object may hold a key.
+    return f"<{type(value).__name__}>"

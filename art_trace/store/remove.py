@@ -1,0 +1,69 @@
+"""Deleting trajectories, so that their text is gone from the disk."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from duckdb import DuckDBPyConnection
+
+from art_trace.store import access, content, database, ids, tables
+
+
+@dataclass(frozen=True)
+class Removed:
+    trajectories: int
+    calls: int
+
+
+def remove_ids(store: Path, prefixes: Sequence[str]) -> Removed:
+    """Remove all the named trajectories, or none if a name does not fit exactly one."""
+    with access.writing(store) as db:
+        chosen = tables.as_json([ids.resolve(db, prefix) for prefix in prefixes])
+        db.execute("CREATE TEMP TABLE doomed AS SELECT unnest(?::JSON::VARCHAR[]) AS id", [chosen])
+        return _remove_doomed(db, store)
+
+
+def remove_before(store: Path, moment: float) -> Removed:
+    """Remove what started before `moment` and is not still running."""
+    with access.writing(store) as db:
+        db.execute(
+            """
+            CREATE TEMP TABLE doomed AS
+            SELECT id FROM internal.settled_trajectories
+            WHERE started_at < $moment AND status IS DISTINCT FROM 'running'
+            UNION ALL
+            -- Calls and rewards whose trajectory never arrived.
+            SELECT trajectory_id FROM (
+                SELECT trajectory_id, started_at FROM internal.calls
+                UNION ALL SELECT trajectory_id, created_at FROM internal.rewards
+            )
+            WHERE trajectory_id NOT IN (SELECT id FROM internal.trajectories)
+            GROUP BY ALL HAVING max(started_at) < $moment
+            """,
+            {"moment": moment},
+        )
+        return _remove_doomed(db, store)
+
+
+def _remove_doomed(db: DuckDBPyConnection, store: Path) -> Removed:
+    def delete(table: str, key: str = "trajectory_id") -> int:
+        statement = f"DELETE FROM internal.{table} WHERE {key} IN (SELECT id FROM doomed)"
+        return int(db.execute(statement).fetchall()[0][0])
+
+    db.begin()
+    removed = Removed(trajectories=delete("trajectories", "id"), calls=delete("calls"))
+    others = delete("rewards") + delete("verdicts")
+    content.delete_unused(db)
+    db.commit()
+    if removed.trajectories or removed.calls or others:
+        _rewrite(db, store)
+    return removed
+
+
+def _rewrite(db: DuckDBPyConnection, store: Path) -> None:
+    """Copy what is left to a new file, for DuckDB only marks rows as deleted."""
+    db.execute("CHECKPOINT store")  # No write-ahead log of the old file may meet the new one.
+    with database.replacement(db, store) as name:
+        db.execute(f"COPY FROM DATABASE store TO {name}")

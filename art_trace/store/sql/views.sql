@@ -1,0 +1,171 @@
+-- Whatever is costly joins on its own GROUP BY key. DuckDB drops such a join when a query uses none
+-- of its columns, and passes a filter on id or trajectory_id down into it.
+
+CREATE OR REPLACE VIEW internal.call_messages AS
+WITH whole AS (
+    SELECT trajectory_id, id, unnest(message_blocks) AS block,
+        generate_subscripts(message_blocks, 1) AS place
+    FROM internal.calls
+), pieces AS (
+    SELECT w.trajectory_id, w.id, w.place, b.items
+    FROM whole w JOIN internal.blocks b ON b.id = w.block
+    UNION ALL
+    SELECT trajectory_id, id, len(message_blocks) + 1, message_tail FROM internal.calls
+), listed AS (
+    SELECT trajectory_id, id, place, unnest(items) AS text_id, generate_subscripts(items, 1) AS n
+    FROM pieces
+)
+SELECT l.trajectory_id, l.id, string_agg(t.body, ',' ORDER BY l.place, l.n) AS bodies
+FROM listed l JOIN internal.texts t ON t.id = l.text_id
+GROUP BY ALL;
+
+CREATE OR REPLACE VIEW internal.call_prompt_blocks AS
+WITH whole AS (
+    SELECT trajectory_id, id, unnest(prompt_blocks) AS block,
+        generate_subscripts(prompt_blocks, 1) AS place
+    FROM internal.calls
+)
+SELECT w.trajectory_id, w.id, flatten(list(b.items ORDER BY w.place)) AS items
+FROM whole w JOIN internal.blocks b ON b.id = w.block
+GROUP BY ALL;
+
+CREATE OR REPLACE VIEW calls AS
+SELECT
+    id,
+    trajectory_id,
+    c.seq,
+    c.api,
+    c.model,
+    c.status,
+    c.error,
+    concat('[', history.bodies, ']')::JSON AS messages,
+    reply.body::JSON AS reply,
+    tools.body::JSON AS tools,
+    params.body::JSON AS params,
+    c.response_id,
+    c.finish_reason,
+    other_choices.body::JSON AS other_choices,
+    c.usage::JSON AS usage,
+    CASE WHEN c.prompt_tail IS NOT NULL
+        THEN list_concat(prompt.items, c.prompt_tail)::INTEGER[] END AS prompt_token_ids,
+    c.token_ids,
+    c.logprobs,
+    sampling.body::JSON AS sampling,
+    c.policy_version,
+    to_timestamp(c.started_at) AS started_at,
+    to_timestamp(c.ended_at) AS ended_at
+FROM (
+    SELECT *, row_number() OVER (
+        PARTITION BY trajectory_id ORDER BY started_at, first_written_at, id
+    ) - 1 AS seq
+    FROM internal.calls
+) c
+LEFT JOIN internal.call_messages history USING (trajectory_id, id)
+LEFT JOIN internal.call_prompt_blocks prompt USING (trajectory_id, id)
+LEFT JOIN (
+    SELECT c.trajectory_id, c.id, any_value(t.body) AS body
+    FROM internal.calls c JOIN internal.texts t ON t.id = c.reply_id GROUP BY ALL
+) reply USING (trajectory_id, id)
+LEFT JOIN (
+    SELECT c.trajectory_id, c.id, any_value(t.body) AS body
+    FROM internal.calls c JOIN internal.texts t ON t.id = c.tools_id GROUP BY ALL
+) tools USING (trajectory_id, id)
+LEFT JOIN (
+    SELECT c.trajectory_id, c.id, any_value(t.body) AS body
+    FROM internal.calls c JOIN internal.texts t ON t.id = c.params_id GROUP BY ALL
+) params USING (trajectory_id, id)
+LEFT JOIN (
+    SELECT c.trajectory_id, c.id, any_value(t.body) AS body
+    FROM internal.calls c JOIN internal.texts t ON t.id = c.sampling_id GROUP BY ALL
+) sampling USING (trajectory_id, id)
+LEFT JOIN (
+    SELECT c.trajectory_id, c.id, any_value(t.body) AS body
+    FROM internal.calls c JOIN internal.texts t ON t.id = c.other_choices_id GROUP BY ALL
+) other_choices USING (trajectory_id, id);
+
+-- As the trajectories view, but with exact times and the order of arrival.
+CREATE OR REPLACE VIEW internal.settled_trajectories AS
+SELECT
+    t.* REPLACE (
+        coalesce(v.status, t.status) AS status,
+        CASE WHEN v.status IS NULL THEN t.error ELSE v.error END AS error
+    ),
+    r.reward
+FROM internal.trajectories t
+LEFT JOIN (
+    SELECT trajectory_id, arg_max_null(value, (created_at, written_at)) AS reward
+    FROM internal.rewards GROUP BY ALL
+) r ON r.trajectory_id = t.id
+LEFT JOIN (
+    SELECT trajectory_id, arg_max(status, written_at) AS status,
+        arg_max_null(error, written_at) AS error
+    FROM internal.verdicts WHERE status IS NOT NULL GROUP BY ALL
+) v ON v.trajectory_id = t.id;
+
+CREATE OR REPLACE VIEW trajectories AS
+SELECT
+    t.id,
+    t.group_id,
+    t.name,
+    t.status,
+    t.error,
+    t.reward,
+    coalesce(c.n_calls, 0) AS n_calls,
+    t.input::JSON AS input,
+    t.output::JSON AS output,
+    t.metrics::JSON AS metrics,
+    t.metadata::JSON AS metadata,
+    to_timestamp(t.started_at) AS started_at,
+    to_timestamp(t.ended_at) AS ended_at
+FROM internal.settled_trajectories t
+LEFT JOIN (
+    SELECT trajectory_id, count(*) AS n_calls FROM internal.calls GROUP BY ALL
+) c ON c.trajectory_id = t.id;
+
+-- A trajectory with no group compares with nothing, so it is a group of one.
+CREATE OR REPLACE VIEW trajectory_groups AS
+SELECT
+    coalesce(nullif(t.group_id, ''), t.id) AS id,
+    min(t.name) AS name,
+    count(*) AS size,
+    count(t.reward) AS n_scored,
+    avg(t.reward) AS reward_mean,
+    stddev_pop(t.reward) AS reward_std,
+    to_timestamp(min(t.started_at)) AS started_at
+FROM internal.settled_trajectories t
+GROUP BY 1;
+
+CREATE OR REPLACE VIEW rewards AS
+SELECT id, trajectory_id, value, source, reason, to_timestamp(created_at) AS created_at
+FROM internal.rewards;
+
+CREATE OR REPLACE VIEW verdicts AS
+SELECT trajectory_id, run, step, split, reward, advantage, dropped, status, error
+FROM internal.verdicts;
+
+CREATE OR REPLACE VIEW steps AS
+SELECT
+    run,
+    step,
+    TRY_CAST(metrics ->> 'reward_mean' AS DOUBLE) AS reward_mean,
+    TRY_CAST(metrics ->> 'reward_std' AS DOUBLE) AS reward_std,
+    TRY_CAST(metrics ->> 'loss' AS DOUBLE) AS loss,
+    TRY_CAST(metrics ->> 'entropy' AS DOUBLE) AS entropy,
+    TRY_CAST(metrics ->> 'clipped_share' AS DOUBLE) AS clipped_share,
+    TRY_CAST(metrics ->> 'logprob_gap' AS DOUBLE) AS logprob_gap,
+    TRY_CAST(metrics ->> 'grad_norm' AS DOUBLE) AS grad_norm,
+    TRY_CAST(metrics ->> 'rollouts' AS BIGINT) AS rollouts,
+    TRY_CAST(metrics ->> 'trained_rollouts' AS BIGINT) AS trained_rollouts,
+    TRY_CAST(metrics ->> 'groups' AS BIGINT) AS "groups",
+    TRY_CAST(metrics ->> 'trained_groups' AS BIGINT) AS trained_groups,
+    TRY_CAST(metrics ->> 'sampled_tokens' AS BIGINT) AS sampled_tokens,
+    TRY_CAST(metrics ->> 'tokens_before_sharing' AS BIGINT) AS tokens_before_sharing,
+    TRY_CAST(metrics ->> 'tokens_after_sharing' AS BIGINT) AS tokens_after_sharing,
+    TRY_CAST(metrics ->> 'seconds' AS DOUBLE) AS seconds,
+    TRY_CAST(metrics ->> 'rollout_seconds' AS DOUBLE) AS rollout_seconds,
+    TRY_CAST(metrics ->> 'update_seconds' AS DOUBLE) AS update_seconds,
+    TRY_CAST(metrics ->> 'eval_reward' AS DOUBLE) AS eval_reward,
+    metrics -> 'drops' AS drops,
+    metrics::JSON AS metrics,
+    to_timestamp(created_at) AS created_at
+FROM internal.steps;
