@@ -1,0 +1,25 @@
+"""Turn an existing LLM agent into training data: put `@trajectory` on its entry point."""
+
+from art_trace.capture.context import untraced
+from art_trace.capture.decorator import trajectory
+from art_trace.capture.helpers import current, discard, metric, reward
+from art_trace.capture.settings import configure
+from art_trace.errors import ArtError
+from art_trace.records import Call, Message, Trajectory, TrajectoryGroup
+from art_trace.store import Store
+
+__all__ = [
+    "ArtError",
+    "Call",
+    "Message",
+    "Store",
+    "Trajectory",
+    "TrajectoryGroup",
+    "configure",
+    "current",
+    "discard",
+    "metric",
+    "reward",
+    "trajectory",
+    "untraced",
+]

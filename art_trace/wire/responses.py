@@ -46,7 +46,8 @@ def parse_request(body: Json) -> Call:
     if body.get("previous_response_id") or _refers_to_provider_state(body, items):
         params[HISTORY_MISSING] = True
     for from_model, run in groupby(items, _is_from_model):
-        messages.extend([_assistant_turn(list(run))] if from_model else map(_input_message, run))
+        turn = list(run)
+        messages.extend([_assistant_turn(turn)] if from_model else map(_input_message, turn))
     return Call(
         api="responses",
         model=as_text(body.get("model")),
@@ -105,7 +106,8 @@ def _input_message(item: Json) -> Message:
 
 
 def _assistant_turn(items: list[Json]) -> Message:
-    parts, reasoning, tool_calls = [], [], []
+    parts, tool_calls = [], []
+    reasoning: list[str] = []
     for item in items:
         call_id, name = item.get("call_id"), item.get("name")
         match item.get("type", "message"):

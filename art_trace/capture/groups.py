@@ -1,0 +1,38 @@
+"""The default group: trajectories of one function with the same arguments."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from art_trace.capture.secrets import MASK, Secrets
+from art_trace.capture.snapshot import Snapshot
+
+
+@dataclass(frozen=True, slots=True)
+class Arguments:
+    """A trajectory's input as it was when it opened; agents go on to change their arguments."""
+
+    stored: dict[str, Any]
+    identifying: dict[str, Any]
+    """Those that say which task this is. A credential does not."""
+    identify_the_task: bool
+    """False if one has no stable JSON form, so the first request has to stand in for it."""
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any], secrets: Secrets) -> Arguments:
+        stored, identifying, all_stable = {}, {}, True
+        for name, value in arguments.items():
+            snapshot = Snapshot(secrets)
+            stored[name] = snapshot.of_named(name, value, is_argument=True)
+            if snapshot.stable and stored[name] != MASK:
+                identifying[name] = stored[name]
+            all_stable &= snapshot.stable
+        return cls(stored, identifying, all_stable)
+
+
+def group_id(*parts: object) -> str:
+    """Hash JSON values to the same id in every process."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]

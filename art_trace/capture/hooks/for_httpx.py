@@ -1,0 +1,144 @@
+"""The hook for httpx2 and httpx, which share their design.
+
+It sits in `_send_single_request`, just below `send` and above every transport. Replacing `send`
+itself would be noticed: the OpenAI SDK checks for that and then handles rate limits differently.
+Here the request also has its final credentials, and the response is always still unread.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from art_trace.capture.exchange import Exchange
+from art_trace.capture.intercept import (
+    Detour,
+    Interception,
+    Request,
+    intercept,
+    is_watching,
+    may_be_model_call,
+)
+
+
+class _Tee:
+    """A response body that shows each chunk to the exchange on its way to the agent."""
+
+    def __init__(self, stream: Any, exchange: Exchange) -> None:
+        self._stream = stream
+        self._exchange = exchange
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+class _SyncTee(_Tee):
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            for chunk in self._stream:
+                self._exchange.on_chunk(chunk)
+                yield chunk
+        except BaseException as error:
+            self._exchange.on_error(error)
+            raise
+        self._exchange.on_end()
+
+    def close(self) -> None:
+        self._exchange.on_close()
+        self._stream.close()
+
+
+class _AsyncTee(_Tee):
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        chunks = aiter(self._stream)
+        try:
+            async for chunk in chunks:
+                self._exchange.on_chunk(chunk)
+                yield chunk
+        except BaseException as error:
+            self._exchange.on_error(error)
+            raise
+        finally:
+            if hasattr(chunks, "aclose"):
+                await chunks.aclose()
+        self._exchange.on_end()
+
+    async def aclose(self) -> None:
+        self._exchange.on_close()
+        await self._stream.aclose()
+
+
+def patch(httpx: Any) -> None:
+    send_sync = httpx.Client._send_single_request
+    send_async = httpx.AsyncClient._send_single_request
+    sync_tee = type("SyncTee", (_SyncTee, httpx.SyncByteStream), {})
+    async_tee = type("AsyncTee", (_AsyncTee, httpx.AsyncByteStream), {})
+
+    @functools.wraps(send_sync)
+    def hooked_sync(client: Any, request: Any) -> Any:
+        plan = _plan(request, request.read()) if _is_candidate(request) else None
+        if plan is None:
+            return send_sync(client, request)
+        with plan:
+            if plan.detour is None:
+                response = send_sync(client, request)
+            else:
+                response = send_sync(*_to_policy(httpx, httpx.Client, plan.detour, request))
+        return _watch(response, plan.exchange, sync_tee)
+
+    @functools.wraps(send_async)
+    async def hooked_async(client: Any, request: Any) -> Any:
+        plan = _plan(request, await request.aread()) if _is_candidate(request) else None
+        if plan is None:
+            return await send_async(client, request)
+        with plan:
+            if plan.detour is None:
+                response = await send_async(client, request)
+            else:
+                routed = _to_policy(httpx, httpx.AsyncClient, plan.detour, request)
+                response = await send_async(*routed)
+        return _watch(response, plan.exchange, async_tee)
+
+    httpx.Client._send_single_request = hooked_sync
+    httpx.AsyncClient._send_single_request = hooked_async
+
+
+def _is_candidate(request: Any) -> bool:
+    return is_watching() and may_be_model_call(request.method, request.url.path)
+
+
+def _plan(request: Any, body: bytes) -> Interception | None:
+    raw = request.headers.raw
+    headers = {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in raw}
+    return intercept(Request(str(request.url), request.url.path, headers, body))
+
+
+def _to_policy(httpx: Any, client_type: Any, detour: Detour, request: Any) -> tuple[Any, Any]:
+    """Use a client of our own: the agent's may have a proxy or a transport that leads elsewhere.
+
+    It keeps no connection, so it needs no closing and is safe across event loops and forks.
+    """
+    client = client_type(
+        trust_env=False,
+        verify=detour.url.startswith("https:"),
+        limits=httpx.Limits(max_keepalive_connections=0),
+    )
+    extensions = {key: value for key, value in request.extensions.items() if key == "timeout"}
+    routed = httpx.Request(
+        "POST", detour.url, headers=detour.headers, content=detour.body, extensions=extensions
+    )
+    return client, routed
+
+
+def _watch(response: Any, exchange: Exchange | None, tee: type) -> Any:
+    if exchange is None:
+        return response
+    exchange.on_headers(response.status_code, response.headers)
+    if hasattr(response, "_content"):
+        # Mock and caching transports hand over a body that is already read.
+        exchange.on_chunk(response.content, decoded=True)
+        exchange.on_end()
+    else:
+        response.stream = tee(response.stream, exchange)
+    return response

@@ -1,0 +1,26 @@
+"""Warnings for what capture could not do. They never interrupt the agent."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Hashable
+
+# Not `warnings.warn`: under `-W error` that would raise inside the agent.
+_log = logging.getLogger("art_trace")
+_given: dict[Hashable, object] = {}
+
+
+def warn_once(topic: Hashable, message: str) -> None:
+    """Log `message` unless this process has already warned about `topic`."""
+    mine = object()
+    if _given.setdefault(topic, mine) is mine:
+        _log.warning("art-trace: %s", message)
+
+
+def describe(error: BaseException) -> str:
+    """Return "Type: text", even for an exception whose `__str__` is broken."""
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

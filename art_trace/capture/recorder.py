@@ -1,0 +1,107 @@
+"""Cleans one trajectory's records and writes them to the journal. Never raises."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from art_trace.capture.cleaning import edit_call, edit_text, without_named_secrets
+from art_trace.capture.context import untraced
+from art_trace.capture.notices import describe, warn_once
+from art_trace.capture.secrets import Secrets
+from art_trace.capture.settings import Redact, settings
+from art_trace.records import Call, Reward, Trajectory
+from art_trace.store import Store
+from art_trace.store.journal import journal_for
+
+Record = Call | Trajectory | Reward
+
+_MAX_ERROR_LENGTH = 4000
+_REDACTION_FAILED = "[redaction failed]"
+
+
+class Recorder:
+    def __init__(self, store: Path | None, redact: Redact | None, secrets: Secrets) -> None:
+        self.store = store
+        self.redact = redact
+        self.secrets = secrets
+
+    @classmethod
+    def from_settings(cls) -> Recorder:
+        store = settings.store if settings.route is None else settings.route.store
+        recorder = cls(store, settings.redact, Secrets())
+        recorder._attempt(recorder._prepare)
+        return recorder
+
+    def _prepare(self) -> None:
+        self.secrets.add_environment()
+        # Fixed now, so that an agent which changes folder keeps its trajectory in one store.
+        self.store = self.store or Store().path
+
+    def write_call(self, call: Call, request_text: str | None) -> None:
+        """`request_text` is the body as sent: one search of it saves a walk of every message."""
+        self._write(lambda: self._clean_call(call, request_text))
+
+    def write_trajectory(self, trajectory: Trajectory) -> None:
+        """Its input, output and metadata must be JSON already."""
+        self._write(lambda: self._clean_trajectory(trajectory))
+
+    def write_reward(self, reward: Reward) -> None:
+        self._write(lambda: replace(reward, reason=self._clean_error(reward.reason)))
+
+    def _write(self, make: Callable[[], Record]) -> None:
+        if (store := self.store) is not None:
+            self._attempt(lambda: journal_for(store).append(make()))
+
+    def _attempt(self, job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception as error:
+            cause = self.secrets.scrub(describe(error))
+            warn_once(
+                ("store", self.store),
+                f"cannot record to {self.store or 'the store'} ({cause}). The agent goes on; "
+                "records that cannot be written are lost.",
+            )
+
+    def _clean_call(self, call: Call, request_text: str | None) -> Call:
+        call = without_named_secrets(call, self.secrets)
+        if self.redact is None:
+            suspect = request_text is None or self.secrets.may_be_in(request_text)
+            clean = edit_call(call, self.secrets.scrub, request_too=suspect)
+        else:
+            clean = edit_call(call, lambda t: self._redact(self.secrets.scrub(t)), request_too=True)
+        clean.error = self._clean_error(call.error)
+        return clean
+
+    def _clean_trajectory(self, trajectory: Trajectory) -> Trajectory:
+        trajectory.input = self._clean_value(trajectory.input)
+        trajectory.output = self._clean_value(trajectory.output)
+        trajectory.metadata = self._clean_value(trajectory.metadata)
+        trajectory.error = self._clean_error(trajectory.error)
+        return trajectory
+
+    def _clean_value(self, value: Any) -> Any:
+        return edit_text(value, lambda text: self._redact(self.secrets.scrub_with_urls(text)))
+
+    def _clean_error(self, error: str | None) -> str | None:
+        # Cut last: half a credential would no longer be recognised.
+        return None if error is None else str(self._clean_value(error))[:_MAX_ERROR_LENGTH]
+
+    def _redact(self, text: str) -> str:
+        if self.redact is None or not text:
+            return text
+        try:
+            with untraced():
+                redacted: object = self.redact(text)
+        except Exception as error:
+            # Only the type is shown: the exception may quote what was to be hidden.
+            problem = f"raised {type(error).__name__}"
+        else:
+            if isinstance(redacted, str):
+                return redacted
+            problem = f"returned {type(redacted).__name__}, not str"
+        warn_once("redact", f"redact {problem}; such text is stored as {_REDACTION_FAILED}.")
+        return _REDACTION_FAILED

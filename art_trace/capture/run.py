@@ -1,0 +1,139 @@
+"""One execution of a decorated function or `with` block: opens, joins or adopts a trajectory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from art_trace.capture import hooks
+from art_trace.capture.context import Frame, current_frame, swap_frame
+from art_trace.capture.groups import Arguments, group_id
+from art_trace.capture.notices import describe, warn_once
+from art_trace.capture.recorder import Recorder
+from art_trace.capture.scope import Scope
+from art_trace.capture.scoring import score, score_async
+from art_trace.capture.settings import settings, should_record
+from art_trace.records import RewardFunction, Trajectory
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """What a run was asked to do."""
+
+    name: str
+    family: str
+    """Its part in the default group: unlike `name`, it tells two classes' `run` methods apart."""
+    arguments: Callable[[], dict[str, Any]] | None
+    """None for a `with` block, which has none."""
+    group: Callable[[], object] | None
+    reward: RewardFunction | None
+    metadata: Mapping[str, Any]
+
+
+class Run:
+    """The agent's code runs inside `with run:`, once or, for a generator, step by step."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._owned: Scope | None = None
+        self._frame = current_frame()
+        try:
+            self._frame = self._enter(self._frame)
+        except Exception as error:
+            warn_once(("open", task.name), f"{task.name} is not recorded ({describe(error)}).")
+        self.scope = self._frame.scope
+
+    def __enter__(self) -> None:
+        self._outside = swap_frame(self._frame)
+
+    def __exit__(self, *exception: object) -> None:
+        self._frame = swap_frame(self._outside)
+
+    @property
+    def owns_trajectory(self) -> bool:
+        return self._owned is not None
+
+    def set_output(self, output: object) -> None:
+        if self._owned is not None:
+            self._owned.trajectory.output = output
+
+    def finish(self, error: BaseException | None = None) -> None:
+        if (scope := self._close(error)) and self._task.reward:
+            score(scope, self._task.reward)
+
+    async def finish_async(self, error: BaseException | None = None) -> None:
+        if (scope := self._close(error)) and self._task.reward:
+            await score_async(scope, self._task.reward)
+
+    def _enter(self, frame: Frame) -> Frame:
+        if frame.untraced or frame.unsampled:
+            return frame
+        if frame.scope is not None and not frame.scope.closed:
+            self._join(frame.scope)
+            return frame
+        if settings.route is not None:
+            return frame
+        trajectory = Trajectory(name=self._task.name, metadata=dict(self._task.metadata))
+        if not should_record(trajectory.id):
+            return Frame(unsampled=True)
+        hooks.install()
+        self._owned = self._open(trajectory)
+        return Frame(self._owned)
+
+    def _join(self, scope: Scope) -> None:
+        if not scope.awaits_agent:
+            return
+        scope.awaits_agent = False
+        scope.scorer = self._task.reward
+        scope.trajectory.name = self._task.name
+        for key, value in self._task.metadata.items():
+            scope.trajectory.metadata.setdefault(key, value)
+
+    def _open(self, trajectory: Trajectory) -> Scope:
+        task = self._task
+        scope = Scope(trajectory, Recorder.from_settings())
+        scope.keeps_calls = task.reward is not None
+        trajectory.input = task.arguments() if task.arguments else {}
+        arguments = Arguments.of(trajectory.input, scope.recorder.secrets)
+        known = (task.family, arguments.identifying)
+        if (chosen := self._chosen_group()) is not None:
+            trajectory.group_id = chosen
+        elif task.arguments and arguments.identify_the_task:
+            trajectory.group_id = group_id(*known)
+        else:
+            # Until a request shows what the task is, there is nothing to compare it with.
+            trajectory.group_id = group_id(trajectory.id)
+            scope.group_from_request = lambda messages: group_id(*known, messages)
+        scope.open(arguments)
+        return scope
+
+    def _chosen_group(self) -> str | None:
+        try:
+            group = self._task.group() if self._task.group else None
+            return None if group is None else str(group)
+        except Exception as error:
+            warn_once(
+                ("group", self._task.name),
+                f"group= of {self._task.name} raised {describe(error)}; using the default group.",
+            )
+            return None
+
+    def _close(self, error: BaseException | None) -> Scope | None:
+        """End the trajectory, and return its scope if it is one to score."""
+        scope = self._owned
+        if scope is None:
+            return None
+        # A consumer that stops reading is no fault of the agent's, but leaves nothing to score.
+        cut_short = isinstance(error, GeneratorExit)
+        scope.close(None if cut_short else error)
+        if cut_short or not scope.is_owner or scope.trajectory.status != "ok":
+            return None
+        if not (scope.made_calls or scope.reached_child_process):
+            warn_once(
+                ("no call", self._task.family),
+                f"{self._task.name} ended with no captured model call. Capture sees Chat "
+                "Completions, Responses and Messages requests sent through httpx2, httpx, "
+                "requests or aiohttp, by code that the trajectory ran or started.",
+            )
+        return scope

@@ -1,0 +1,160 @@
+"""Turns arguments and outputs into JSON without trusting them.
+
+No `repr` is called, no iterator is consumed and no property is read: each could be slow, change
+the agent's state or print a credential.
+"""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import enum
+import hashlib
+import json
+import math
+from collections import deque
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from types import MappingProxyType, SimpleNamespace
+from typing import Any
+
+from art_trace.capture.secrets import MASK, Secrets, is_distinctive, secrecy
+
+_MAX_DEPTH = 40
+_MAX_VALUES = 200_000
+_MAX_BYTES = 1 << 20
+_PRINTABLE_MODULES = ("datetime", "decimal", "fractions", "ipaddress", "uuid")
+_ARRAY_MODULES = ("numpy", "torch")
+
+
+class Snapshot:
+    """Converts one value. Credentials found by name are masked and added to `secrets`."""
+
+    def __init__(self, secrets: Secrets) -> None:
+        self.stable = True
+        """False if two different values could have given this same JSON."""
+        self._secrets = secrets
+        self._budget = _MAX_VALUES
+        self._ancestors: set[int] = set()
+
+    def of(self, value: object) -> Any:
+        self._budget -= 1
+        if value is None or type(value) in (str, bool):
+            return value
+        if id(value) in self._ancestors:
+            return self._stand_in("cycle")
+        if len(self._ancestors) >= _MAX_DEPTH:
+            return self._stand_in("too deep")
+        self._ancestors.add(id(value))
+        try:
+            return self._convert(value)
+        except Exception:
+            return self._stand_in(type(value).__name__)
+        finally:
+            self._ancestors.discard(id(value))
+
+    def of_named(self, name: str, value: object, *, is_argument: bool = False) -> Any:
+        level = secrecy(name)
+        if level is None or value is None or isinstance(value, bool):
+            return self.of(value)
+        if isinstance(value, bytes):
+            value = value.decode("utf-8", "replace")
+        if level == "certain":
+            self._remember(value)
+            return MASK
+        # Inside data, {"key": "colour"} is too common to mask on the name alone.
+        if isinstance(value, str) and (is_argument or is_distinctive(value)):
+            self._remember(value)
+            self.stable = False
+            return MASK
+        return self.of(value)
+
+    def _remember(self, value: object) -> None:
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, str):
+                self._secrets.add(item)
+        if isinstance(value, dict):
+            self.of(value)
+
+    def _stand_in(self, what: str) -> str:
+        self.stable = False
+        return f"<{what}>"
+
+    def _convert(self, value: Any) -> Any:
+        kind = type(value)
+        package = kind.__module__.partition(".")[0]
+        if isinstance(value, enum.Enum):
+            return self.of(value.value)
+        if isinstance(value, str):
+            return str.__str__(value)
+        if isinstance(value, int):
+            return int(value) if value.bit_length() <= 1024 else hex(value)
+        if isinstance(value, float):
+            return float(value) if math.isfinite(value) else str(float(value))
+        if isinstance(value, bytes | bytearray | memoryview):
+            return _bytes_as_text(bytes(value))
+        if isinstance(value, dict | MappingProxyType) or _is_standard_mapping(value):
+            return self._object(value.items())
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            return self._object(zip(kind._fields, value, strict=False))
+        if isinstance(value, list | tuple | deque | range):
+            return self._array(value)
+        if isinstance(value, set | frozenset):
+            return sorted(self._array(value), key=lambda item: json.dumps(item, sort_keys=True))
+        if isinstance(value, PurePath | complex) or package in _PRINTABLE_MODULES:
+            return value.isoformat() if hasattr(kind, "isoformat") else str(value)
+        if package in _ARRAY_MODULES and math.prod(value.shape) <= self._budget:
+            return self.of(value.tolist())
+        if (fields := _public_fields(value)) is not None:
+            return self._object(fields)
+        return self._stand_in(kind.__name__)
+
+    def _array(self, items: Iterable[object]) -> list[Any]:
+        array: list[Any] = []
+        for item in items:
+            if self._budget <= 0:
+                return [*array, self._stand_in("more")]
+            array.append(self.of(item))
+        return array
+
+    def _object(self, items: Iterable[tuple[object, object]]) -> dict[str, Any]:
+        converted: dict[str, Any] = {}
+        for key, item in items:
+            if self._budget <= 0:
+                return {**converted, "...": self._stand_in("more")}
+            name = self.of(key)
+            name = name if isinstance(name, str) else json.dumps(name)
+            converted[name] = self.of_named(name, item) if len(name) < 100 else self.of(item)
+        return converted
+
+
+def _is_standard_mapping(value: object) -> bool:
+    """Other mappings may be views of a database, or the environment."""
+    bases = (base.__module__ for base in type(value).__mro__)
+    return isinstance(value, Mapping) and "collections" in bases
+
+
+def _public_fields(value: Any) -> list[tuple[str, object]] | None:
+    kind = type(value)
+    if dataclasses.is_dataclass(kind):
+        shown = [field.name for field in dataclasses.fields(kind) if field.repr]
+        fields = [(name, getattr(value, name, None)) for name in shown]
+    elif hasattr(kind, "__attrs_attrs__"):
+        shown = [field.name for field in kind.__attrs_attrs__ if field.repr]
+        fields = [(name, getattr(value, name, None)) for name in shown]
+    elif hasattr(kind, "__pydantic_fields__"):
+        fields = [*vars(value).items(), *(value.__pydantic_extra__ or {}).items()]
+    elif isinstance(value, SimpleNamespace):
+        fields = list(vars(value).items())
+    else:
+        return None
+    return [(name, item) for name, item in fields if not name.startswith("_")]
+
+
+def _bytes_as_text(data: bytes) -> str:
+    if len(data) > _MAX_BYTES:
+        return f"<{len(data)} bytes, sha256 {hashlib.sha256(data).hexdigest()}>"
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"

@@ -1,0 +1,49 @@
+"""The trainer's side of capture: routing to the policy, and rollouts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from art_trace.capture import hooks
+from art_trace.capture.context import Frame, swap_frame
+from art_trace.capture.groups import Arguments
+from art_trace.capture.recorder import Recorder
+from art_trace.capture.scope import Scope
+from art_trace.capture.settings import Route, settings
+from art_trace.records import RewardFunction, Trajectory
+
+
+def route_to_policy(store: Path, url: str, policy: Sequence[str]) -> None:
+    """Send this process's calls to the models named in `policy` (all, if empty) to `url`.
+
+    Call it before importing the agent. Children made by fork or `multiprocessing` inherit it.
+    """
+    settings.route = Route(Path(store).absolute(), url.rstrip("/"), frozenset(policy))
+    hooks.install()
+
+
+class Rollout:
+    """Opens the trainer's trajectory as the outermost scope of the current thread or task.
+
+    Afterwards `trajectory` is the whole record, unredacted, with the agent's real output.
+    """
+
+    def __init__(self, trajectory: Trajectory) -> None:
+        self.trajectory = trajectory
+        self._scope = Scope(trajectory, Recorder.from_settings(), is_rollout=True)
+
+    @property
+    def scorer(self) -> RewardFunction | None:
+        """The `reward=` of the agent's own decorator, which is the trainer's to run."""
+        return self._scope.scorer
+
+    def __enter__(self) -> Rollout:
+        hooks.install()
+        self._scope.open(Arguments.of(self.trajectory.input, self._scope.recorder.secrets))
+        self._outside = swap_frame(Frame(self._scope))
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        swap_frame(self._outside)
+        self._scope.close(error)
