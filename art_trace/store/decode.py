@@ -74,7 +74,7 @@ class _Decoder:
         written_at = _integer(next(rest))
         row: Row = {"writer": self._writer, "written_at": written_at}
         for field in fields:
-            row[field] = _CONVERSIONS.get(field, _string)(next(rest))
+            row[field] = _CONVERSIONS[field](next(rest))
         if written_at is None or any(row.get(key, "") is None for key in _KEYS):
             raise ValueError("a key is missing")
         for field in ("started_at", "created_at"):
@@ -150,6 +150,7 @@ def _time(value: Any) -> float | None:
 
 _KEYS = ("id", "run", "step", "split")
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    **{field: _string for fields in lines.FIELDS.values() for field in fields},
     "trajectory_id": lambda value: _string(value) or "",
     "usage": lambda value: None if value is None else _json(value),
     **dict.fromkeys(("step", "policy_version"), _integer),

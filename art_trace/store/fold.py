@@ -27,7 +27,7 @@ def fold(db: DuckDBPyConnection, store: Path) -> None:
         _load_segments(db, store)  # They may have ended properly since we last looked.
         db.execute(
             "UPDATE internal.trajectories SET status = 'error', error = ?"
-            " WHERE status = 'running' AND writer IN (SELECT unnest(?::JSON::VARCHAR[]))",
+            f" WHERE status = 'running' AND writer {tables.AMONG}",
             [DIED, tables.as_json(dead)],
         )
     writers.sweep(store)

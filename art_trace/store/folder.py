@@ -28,7 +28,8 @@ def locate(path: str | os.PathLike[str] | None) -> Path:
 
 
 def exists(store: Path) -> bool:
-    return os.path.exists(store / DATABASE) or os.path.isdir(store / JOURNAL)
+    """Raises OSError for a folder that we may not look into, which is not the same as no store."""
+    return (store / DATABASE).exists() or (store / JOURNAL).is_dir()
 
 
 def create(store: Path) -> None:

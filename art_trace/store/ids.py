@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from duckdb import DuckDBPyConnection
 
+from art_trace.store import tables
 from art_trace.store.folder import StoreError
 from art_trace.store.jsontext import whole_characters
 
 _SHOWN = 3
+_SHORT_LENGTH = 8
 
 
 class UnknownTrajectory(StoreError):
@@ -30,3 +32,14 @@ def resolve(db: DuckDBPyConnection, prefix: str) -> str:
         listed = ", ".join(matches[:_SHOWN]) + (", ..." if len(matches) > _SHOWN else "")
         raise StoreError(f"Several ids start with {prefix!r}: {listed}. Give more of it.")
     return matches[0]
+
+
+def shorten(db: DuckDBPyConnection, ids: list[str]) -> dict[str, str]:
+    """For each id, a short prefix if that fits no other trajectory, or else the whole of it."""
+    shared = db.execute(
+        f"SELECT left(id, {_SHORT_LENGTH}) AS start FROM internal.trajectories"
+        f" WHERE start {tables.AMONG} GROUP BY ALL HAVING count(*) > 1",
+        [tables.as_json([whole[:_SHORT_LENGTH] for whole in ids])],
+    )
+    ambiguous = {start for (start,) in shared.fetchall()}
+    return {i: i if i[:_SHORT_LENGTH] in ambiguous else i[:_SHORT_LENGTH] for i in ids}

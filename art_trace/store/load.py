@@ -15,22 +15,18 @@ from art_trace.store.decode import Row
 from art_trace.store.folder import StoreError
 
 _TRAJECTORIES_PER_QUERY = 1000
-_AMONG = "IN (SELECT unnest(?::JSON::VARCHAR[]))"
 
 
 def select_ids(db: DuckDBPyConnection, where: str | None, limit: int | None = None) -> list[str]:
     """The ids of the trajectories that match, oldest first."""
     if limit is not None and limit < 0:
         raise StoreError(f"limit must be 0 or more, not {limit}.")
-    # The line break ends a comment that the condition may end with.
-    condition = where if where and where.strip() else "true"
-    matching = f"SELECT id FROM trajectories WHERE ({condition}\n)"
-    rows = query.run(
+    rows = query.run_where(
         db,
-        f"SELECT id FROM internal.trajectories WHERE id IN ({matching})"
+        "SELECT id FROM internal.trajectories WHERE id IN (SELECT id FROM trajectories WHERE {})"
         " ORDER BY started_at, first_written_at, id LIMIT ?",
+        where,
         [limit],
-        subject=f"The condition {where!r}",
     ).rows
     return [trajectory_id for (trajectory_id,) in rows]
 
@@ -41,9 +37,9 @@ def trajectories(db: DuckDBPyConnection, ids: Sequence[str]) -> list[Trajectory]
     for start in range(0, len(ids), _TRAJECTORIES_PER_QUERY):
         some = tables.as_json(list(ids[start : start + _TRAJECTORIES_PER_QUERY]))
         calls_of = defaultdict(list)
-        for call in calls(db, f"trajectory_id {_AMONG}", some):
+        for call in calls(db, f"trajectory_id {tables.AMONG}", some):
             calls_of[call.trajectory_id].append(call)
-        selection = f"SELECT * FROM internal.settled_trajectories WHERE id {_AMONG}"
+        selection = f"SELECT * FROM internal.settled_trajectories WHERE id {tables.AMONG}"
         for row in tables.fetch(db, selection, some):
             found[row["id"]] = Trajectory(
                 **_fields("trajectory", row), reward=row["reward"], calls=calls_of[row["id"]]

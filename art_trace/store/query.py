@@ -49,6 +49,15 @@ def run(
         raise StoreError(f"{subject} failed: {message}") from error
 
 
+def run_where(
+    db: DuckDBPyConnection, template: str, where: str | None, params: Params = ()
+) -> Result:
+    """Run `template` with a user's condition in place of its `{}`."""
+    # The line break ends a comment that the condition may end with.
+    condition = f"({where}\n)" if where and where.strip() else "true"
+    return run(db, template.format(condition), params, subject=f"The condition {where!r}")
+
+
 def _check_only_reads(db: DuckDBPyConnection, query: str, subject: str) -> None:
     # The connection is read-only too, but that alone lets COPY write over the database's own file.
     explained = _EXPLAIN.match(query)

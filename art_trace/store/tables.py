@@ -6,12 +6,15 @@ Rows travel as one JSON string, which DuckDB parses far faster than it binds Pyt
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from duckdb import DuckDBPyConnection
 
 from art_trace.store.decode import Row
+
+AMONG = "IN (SELECT unnest(?::JSON::VARCHAR[]))"
+"""Tests for membership of a list of strings, which is passed through `as_json`."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class _Table:
     name: str
     key: str
     best_first: str = "written_at DESC"
-    from_first_record: tuple[str, ...] = field(default=())
+    from_first_record: tuple[str, ...] = ()
 
 
 _TABLES = {

@@ -1,0 +1,70 @@
+"""The `art-trace` command.
+
+Each subcommand is a module whose `register` calls `add_command`. It imports what is heavy inside
+its `run`, so that `--help` stays quick.
+"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from art_trace.cli import ls, reward, rm, show, sql
+from art_trace.cli.output import note
+from art_trace.errors import ArtError
+
+__all__ = ["main"]
+
+_COMMANDS = (ls, show, sql, reward, rm)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal is UTF-8.
+    try:
+        args = _parser().parse_args(argv)
+        status: int | None = args.run(args)
+        sys.stdout.flush()
+    except ArtError as error:
+        note(f"art-trace: {error}")
+        return 1
+    except BrokenPipeError:
+        # Python flushes again on exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return status or 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="art-trace",
+        description="Look into the calls that your agents made, and score them.",
+        epilog="example:\n  art-trace ls --limit 5",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        command.register(commands)
+    return parser
+
+
+class _Version(argparse.Action):
+    """Looks the version up only when asked, for that takes longer than parsing."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib import metadata
+
+        try:
+            version = metadata.version("art-trace")
+        except metadata.PackageNotFoundError:
+            version = "(not installed)"
+        print(f"art-trace {version}")
+        parser.exit()

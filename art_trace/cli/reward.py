@@ -1,0 +1,66 @@
+"""`art-trace reward`"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+
+from art_trace.cli.command import Commands, add_command, existing_store
+from art_trace.cli.output import note, one_line, print_json
+from art_trace.errors import ArtError
+from art_trace.store import Store
+from art_trace.store.locks import StoreBusy
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "reward",
+        run,
+        summary="score a trajectory; the latest score wins",
+        example='art-trace reward 3f2a 0.5 --reason "right, but slow"',
+    )
+    parser.add_argument("id", metavar="ID", help="a trajectory's id, or the start of it")
+    parser.add_argument("value", metavar="VALUE", help="a number, or 'none' for unscored")
+    parser.add_argument("--reason", metavar="TEXT", help="why, kept in the rewards view")
+    parser.add_argument(
+        "--no-check",
+        action="store_true",
+        help="take ID as it is, for a trajectory that has not arrived yet",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    value = _value(args.value)
+    store = Store(args.store) if args.no_check else existing_store(args)
+    trajectory_id = args.id if args.no_check else _whole_id(store, args.id)
+    store.set_reward(trajectory_id, value, reason=args.reason)
+    if args.json:
+        print_json({"trajectory_id": trajectory_id, "reward": value})
+    else:
+        outcome = "is now unscored" if value is None else f"now has reward {value:g}"
+        print(one_line(f"{trajectory_id} {outcome}."))
+
+
+def _whole_id(store: Store, prefix: str) -> str:
+    from art_trace.store import access, ids
+
+    try:
+        with access.reading(store.path) as db:
+            return ids.resolve(db, prefix)
+    except ids.UnknownTrajectory as error:
+        raise ArtError(f"{error} If it has yet to arrive, add --no-check.") from None
+    except StoreBusy as error:
+        if not re.fullmatch("[0-9a-f]{32}", prefix):
+            raise ArtError(f"{error} Or give the whole id and --no-check.") from None
+        note("The database is in use, so the id was not checked.")
+        return prefix
+
+
+def _value(text: str) -> float | None:
+    try:
+        value = math.nan if text.lower() in ("none", "null") else float(text)
+    except ValueError:
+        raise ArtError(f"A reward is a number, or 'none' for unscored, not {text!r}.") from None
+    return None if math.isnan(value) else value
