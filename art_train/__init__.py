@@ -1,0 +1,5 @@
+"""Train an existing agent with GRPO. Importing this package loads nothing heavy."""
+
+from art_train.api import evaluate, online
+
+__all__ = ["evaluate", "online"]

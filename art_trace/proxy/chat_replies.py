@@ -1,0 +1,127 @@
+"""A back end's reply as a chat completion, whole or as stream chunks."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from art_trace.proxy.backend import ProviderError
+from art_trace.records import Call, Choice, Message
+
+Json = dict[str, Any]
+
+_TEXT_FIELDS = ("reasoning_content", "content")
+
+
+def error_body(error: ProviderError) -> Json:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    }
+
+
+class ReplyEncoder:
+    def __init__(self, call: Call, token_bytes: Callable[[int], bytes]) -> None:
+        self._call = call
+        self._token_bytes = token_bytes
+        self._sent: dict[int, Message] = {}
+
+    def completion(self) -> Json:
+        choices = [
+            {
+                "index": index,
+                "message": {"refusal": None, **choice.reply},
+                "finish_reason": choice.finish_reason,
+                "logprobs": self._logprobs(choice),
+            }
+            for index, choice in enumerate(_choices(self._call))
+        ]
+        body = _envelope(self._call, "chat.completion", choices)
+        return body | {"usage": self._call.usage, "art_sample": _sample(self._call)}
+
+    def growth(self) -> Iterator[Json]:
+        """Chunks for what the replies have gained since the last time."""
+        for index, choice in enumerate(_choices(self._call)):
+            if index not in self._sent:
+                yield self._chunk(index, {"role": "assistant"})
+            for delta in _deltas(self._sent.get(index, {}), choice.reply):
+                yield self._chunk(index, delta)
+            self._sent[index] = copy.deepcopy(choice.reply)
+
+    def ending(self) -> Iterator[Json]:
+        call = self._call
+        choices = _choices(call)
+        for index, choice in enumerate(choices):
+            delta = {"content": ""} if choice.reply["content"] == "" else {}
+            chunk = self._chunk(index, delta, choice.finish_reason, self._logprobs(choice))
+            yield chunk | {"art_sample": _sample(call)} if choice is choices[-1] else chunk
+        options = call.params.get("stream_options")
+        if isinstance(options, dict) and options.get("include_usage"):
+            yield _envelope(call, "chat.completion.chunk", []) | {"usage": call.usage}
+
+    def _chunk(
+        self, index: int, delta: Json, finish: str | None = None, logprobs: Json | None = None
+    ) -> Json:
+        choice = {"index": index, "delta": delta, "finish_reason": finish, "logprobs": logprobs}
+        return _envelope(self._call, "chat.completion.chunk", [choice])
+
+    def _logprobs(self, choice: Choice) -> Json | None:
+        if not self._call.params.get("logprobs"):
+            return None
+        spelled = map(self._token_bytes, choice.token_ids or [])
+        content = [
+            {
+                "token": raw.decode(errors="replace"),
+                "bytes": list(raw),
+                "logprob": logprob,
+                "top_logprobs": [],
+            }
+            for raw, logprob in zip(spelled, choice.logprobs or [], strict=True)
+        ]
+        return {"content": content, "refusal": None}
+
+
+def _deltas(sent: Message, reply: Message) -> Iterator[Json]:
+    for name in _TEXT_FIELDS:
+        if text := (reply.get(name) or "")[len(sent.get(name) or "") :]:
+            yield {name: text}
+    earlier = sent.get("tool_calls", [])
+    for index, tool_call in enumerate(reply.get("tool_calls", [])):
+        if index >= len(earlier):
+            yield {"tool_calls": [{"index": index, **tool_call}]}
+        elif text := tool_call["function"]["arguments"][
+            len(earlier[index]["function"]["arguments"]) :
+        ]:
+            yield {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
+
+
+def _choices(call: Call) -> list[Choice]:
+    assert call.reply is not None
+    first = Choice(
+        reply=call.reply,
+        finish_reason=call.finish_reason,
+        token_ids=call.token_ids,
+        logprobs=call.logprobs,
+    )
+    return [first, *call.other_choices]
+
+
+def _envelope(call: Call, kind: str, choices: list[Json]) -> Json:
+    return {
+        "id": call.response_id,
+        "object": kind,
+        "created": int(call.started_at),
+        "model": call.model,
+        "choices": choices,
+    }
+
+
+def _sample(call: Call) -> Json:
+    """What the capture hook needs in order to store the call exactly as it was sampled."""
+    return {
+        "prompt_token_ids": call.prompt_token_ids,
+        "policy_version": call.policy_version,
+        "sampling": call.sampling,
+        "choices": [{"token_ids": c.token_ids, "logprobs": c.logprobs} for c in _choices(call)],
+    }

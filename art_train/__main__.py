@@ -1,0 +1,3 @@
+from art_train.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Engines take token ids, and return token ids with their logprobs."""

@@ -1,0 +1,50 @@
+"""What every engine offers."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    """A request for one reply."""
+
+    prompt: list[int]
+    max_tokens: int
+    temperature: float
+    """0 is greedy; its logprobs are those of temperature 1."""
+    seed: int
+    grammar: str | None = None
+    stop: tuple[str, ...] = ()
+    stream: bool = False
+    """Whether to yield the reply as it grows, or only once it is whole."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A reply so far. It keeps the end token, or the tokens of a stop string: they were sampled."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    policy_version: int
+    finish_reason: Literal["stop", "length"] | None
+
+
+class EngineFault(Exception):
+    """The engine failed, through no doing of the agent or the model."""
+
+
+class Engine(Protocol):
+    context_limit: int
+    """The most tokens that a prompt and its reply may have together."""
+
+    def generate(self, request: Generation) -> AsyncGenerator[Sample]:
+        """Sample a reply. Closing the generator abandons it."""
+
+    def updating(self) -> AbstractContextManager[None]:
+        """Hold sampling while the weights change; what follows is the next policy version."""
+
+    def close(self) -> None: ...

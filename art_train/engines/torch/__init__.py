@@ -1,0 +1,1 @@
+"""The embedded engine, which samples from the learner's own weights."""

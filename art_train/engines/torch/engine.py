@@ -1,0 +1,128 @@
+"""The sampling loop: whatever requests are open advance together, one pass at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
+
+import torch
+
+from art_train.engines.contract import EngineFault, Generation, Sample
+from art_train.engines.torch.runners import RowRunner, Runner, TreeRunner
+from art_train.engines.torch.sampling import draw
+from art_train.engines.torch.sequence import Sequence
+from art_train.model.network import Network
+from art_train.policy.vocabulary import Vocabulary
+
+_MAX_BATCH = 256
+_UNSTATED_CONTEXT = 8192
+
+
+class TorchEngine:
+    def __init__(self, network: Network, vocabulary: Vocabulary, *, cache_gb: float) -> None:
+        layout = network.cache_layout
+        self.runner: Runner = (
+            TreeRunner(network, layout, cache_gb) if layout else RowRunner(network)
+        )
+        context = getattr(network.config, "max_position_embeddings", None) or _UNSTATED_CONTEXT
+        self.context_limit: int = min(context, self.runner.capacity or context)
+        self._network = network
+        self._vocabulary = vocabulary
+        self._policy_version = 0
+        self._arrivals: SimpleQueue[Sequence | None] = SimpleQueue()
+        self._running: list[Sequence] = []
+        self._weights = threading.Lock()
+        self._unpaused = threading.Event()
+        self._unpaused.set()
+        self._thread = threading.Thread(target=self._serve, name="art-engine", daemon=True)
+        self._thread.start()
+
+    async def generate(self, request: Generation) -> AsyncGenerator[Sample]:
+        if not 0 < len(request.prompt) <= self.context_limit - request.max_tokens:
+            raise ValueError("the prompt is empty, or leaves no room for the reply")
+        loop = asyncio.get_running_loop()
+        results: asyncio.Queue[Sample | Exception] = asyncio.Queue()
+
+        def deliver(result: Sample | Exception) -> None:
+            with suppress(RuntimeError):  # The caller's loop has closed.
+                loop.call_soon_threadsafe(results.put_nowait, result)
+
+        sequence = Sequence(request, self._vocabulary, deliver)
+        self._arrivals.put(sequence)
+        try:
+            while True:
+                result = await results.get()
+                if isinstance(result, Exception):
+                    raise result
+                yield result
+                if result.finish_reason is not None:
+                    return
+        finally:
+            sequence.done = True
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        self._unpaused.clear()
+        try:
+            with self._weights:
+                # A reply must not mix versions, and cached keys belong to the old weights.
+                self._fail_running("the policy was updated during the reply")
+                yield
+                self._policy_version += 1
+        finally:
+            self._unpaused.set()
+
+    def close(self) -> None:
+        self._arrivals.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        while True:
+            arrivals = self._take_arrivals()
+            self._unpaused.wait()
+            with self._weights, torch.no_grad():
+                self._running += filter(None, arrivals)
+                if None in arrivals:
+                    self._fail_running("the engine has stopped")
+                    return
+                try:
+                    for sequence in filter(None, arrivals):
+                        sequence.begin(self._policy_version)
+                    self._step()
+                except Exception as error:  # The requests fail; the engine goes on.
+                    self._fail_running(f"{type(error).__name__}: {error}")
+
+    def _take_arrivals(self) -> list[Sequence | None]:
+        arrivals = [] if self._running else [self._arrivals.get()]
+        with suppress(Empty):
+            while True:
+                arrivals.append(self._arrivals.get_nowait())
+        return arrivals
+
+    def _step(self) -> None:
+        self._retire()
+        if not self._running:
+            return
+        ready, hidden = self.runner.step(self._running[:_MAX_BATCH])
+        if ready:
+            drawn = draw(self._network.logits(hidden), ready)
+            for sequence, (token, logprob) in zip(ready, drawn, strict=True):
+                sequence.accept(self._policy_version, token, logprob)
+
+    def _retire(self) -> None:
+        # Another thread may abandon a sequence at any time, so each flag is read once.
+        sequences, self._running = self._running, []
+        for sequence in sequences:
+            if sequence.done:
+                self.runner.release(sequence)
+            else:
+                self._running.append(sequence)
+
+    def _fail_running(self, reason: str) -> None:
+        for sequence in self._running:
+            sequence.fail(EngineFault(reason))
+        self._retire()
+        self.runner.forget()

@@ -1,0 +1,86 @@
+"""One reply being sampled."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from typing import Any, Literal
+
+from art_train.engines.contract import EngineFault, Generation, Sample
+from art_train.policy.vocabulary import Bitmask, GrammarError, Vocabulary
+
+
+class Sequence:
+    def __init__(
+        self,
+        request: Generation,
+        vocabulary: Vocabulary,
+        deliver: Callable[[Sample | Exception], None],
+    ) -> None:
+        self.request = request
+        self.deliver = deliver
+        self.tokens = list(request.prompt)
+        self.logprobs: list[float] = []
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self.done = False
+        """Set once nobody waits for more: it was finished, failed or abandoned."""
+        self.random = random.Random(request.seed)
+        self.allowed: Bitmask | None = None
+        """The grammar's choices for the next token."""
+
+        # What a runner has computed so far: cache slots, or a transformers cache.
+        self.slots: list[int] = []
+        self.model_cache: Any = None
+        self.computed = 0
+
+        self._vocabulary = vocabulary
+        self._grammar = vocabulary.cursor(request.grammar) if request.grammar else None
+        self._stops = [text.encode() for text in request.stop]
+        self._bytes = bytearray()
+
+    def begin(self, policy_version: int) -> None:
+        self._advance(policy_version, None, 0.0)
+
+    def accept(self, policy_version: int, token: int, logprob: float) -> None:
+        self._advance(policy_version, token, logprob)
+
+    def fail(self, error: Exception) -> None:
+        if not self.done:
+            self.done = True
+            self.deliver(error)
+
+    def _advance(self, policy_version: int, token: int | None, logprob: float) -> None:
+        try:
+            if token is not None:
+                self._append(token, logprob)
+            # Tokens that the grammar forces need no logits, so they join the next pass together.
+            while self._grammar is not None and self.finish_reason is None:
+                choice = self._grammar.next_choice()
+                if not isinstance(choice, int):
+                    self.allowed = choice
+                    break
+                self._append(choice, 0.0)
+        except GrammarError as error:
+            self.fail(EngineFault(f"the grammar failed: {error}"))
+            return
+        self.done |= self.finish_reason is not None
+        if self.finish_reason is not None or (self.request.stream and self.logprobs):
+            reply = self.tokens[len(self.request.prompt) :]
+            self.deliver(Sample(reply, list(self.logprobs), policy_version, self.finish_reason))
+
+    def _append(self, token: int, logprob: float) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        if token in self._vocabulary.end_tokens or self._completes_a_stop(token):
+            self.finish_reason = "stop"
+        elif len(self.logprobs) >= self.request.max_tokens:
+            self.finish_reason = "length"
+        elif self._grammar is not None:
+            self._grammar.consume(token)
+
+    def _completes_a_stop(self, token: int) -> bool:
+        if not self._stops:
+            return False
+        seen = len(self._bytes)
+        self._bytes += self._vocabulary.to_bytes([token])
+        return any(self._bytes.find(stop, max(0, seen - len(stop))) >= 0 for stop in self._stops)

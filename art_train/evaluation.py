@@ -1,0 +1,111 @@
+"""One rollout for each scenario, and their mean reward."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from statistics import fmean
+from typing import Any
+
+from art_trace import ArtError, Store
+from art_trace.trainer_api import new_id
+from art_train.console import Console, counts, printable
+from art_train.logbook import Logbook
+from art_train.rollout.agents import Agents, running_agents
+from art_train.rollout.runner import Assignment
+from art_train.runs import RunFolder
+from art_train.scenarios import Scenario, load_scenarios
+from art_train.scoring.verdicts import Judged, judge_for_evaluation, without_a_reply
+from art_train.seeds import derive_seed
+from art_train.settings import EvalSettings
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    reward: float
+    scenarios: int
+    failures: dict[str, int]
+    """Counted in the mean, as 0 unless the agent had rewarded itself."""
+    drops: dict[str, int]
+    """Left out of the mean."""
+
+    def __str__(self) -> str:
+        text = f"reward {self.reward:.3f} over {self.scenarios} scenarios"
+        text += f"  failed: {counts(self.failures)}" if self.failures else ""
+        return text + (f"  dropped: {counts(self.drops)}" if self.drops else "")
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    agents: Agents
+    scenarios: Sequence[Scenario]
+    logbook: Logbook
+    console: Console
+    temperature: float = 0.0
+    seed: int = 0
+
+    def run(self, step: int) -> Evaluation:
+        assignments = [
+            Assignment(
+                scenario=scenario,
+                group_id=new_id(),
+                temperature=self.temperature,
+                seed=derive_seed(self.seed, index),
+                metadata={"run": self.logbook.run, "step": step, "split": "eval"},
+            )
+            for index, scenario in enumerate(self.scenarios)
+        ]
+        with self.console.bar("evaluating", len(assignments), "rollout") as bar:
+            outcomes, repeated = self.agents.run(assignments, bar.update)
+        judged = [judge_for_evaluation(outcome) for outcome in outcomes]
+        self.logbook.rollouts(step, "eval", judged, repeated)
+
+        counted = [item for item in judged if item.reward is not None]
+        drops = Counter(item.dropped for item in judged if item.dropped)
+        failures = Counter(item.outcome.failure for item in counted if item.outcome.failure)
+        check_the_agent_runs(judged)
+        if not counted:
+            raise ArtError(
+                f"Nothing could be evaluated ({counts(drops)}).{first_complaint(judged)}"
+            )
+        if silent := sum(
+            not i.outcome.failure and bool(without_a_reply(i.outcome)) for i in counted
+        ):
+            self.console.warn(f"{silent} of the evaluated rollouts had no reply from the policy.")
+        reward = fmean(item.reward or 0.0 for item in counted)
+        return Evaluation(
+            reward, len(judged), {str(k): n for k, n in failures.items()}, dict(drops)
+        )
+
+
+def check_the_agent_runs(judged: Sequence[Judged]) -> None:
+    """An agent that always raises before the model has said anything is simply broken."""
+    if all(item.outcome.failure == "agent_error" and not item.outcome.calls for item in judged):
+        raise ArtError(
+            f"All {len(judged)} rollouts failed before the policy had replied."
+            + first_complaint(judged)
+        )
+
+
+def first_complaint(judged: Sequence[Judged]) -> str:
+    return next((f"\n{printable(item.complaint)}" for item in judged if item.complaint), "")
+
+
+def run_evaluation(settings: EvalSettings) -> dict[str, Any]:
+    console, store = Console(), Store(settings.store).path
+    folder = None if settings.run is None else RunFolder.named(store, settings.run)
+    name = folder.base_model() if folder else os.fspath(settings.model or "")
+    with running_agents(settings, store, console.warn) as agents:
+        scenarios = load_scenarios(settings.scenarios, agents.signature)
+        from art_train.local_model import local_model  # Slow, so the user's mistakes come first.
+
+        with local_model(name, folder.adapter if folder else None, settings) as model:
+            console.say(" ".join(model.describe()))
+            agents.gateway.policy = model.policy
+            logbook = Logbook(store, RunFolder.fresh(store, "eval").name, console)
+            evaluator = Evaluator(
+                agents, scenarios, logbook, console, settings.temperature, settings.seed
+            )
+            return asdict(evaluator.run(step=0))

@@ -1,0 +1,1 @@
+"""From sampled replies and their advantages to new adapter weights."""

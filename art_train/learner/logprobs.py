@@ -1,0 +1,105 @@
+"""The learner's logprobs of sampled tokens, under the distribution that sampled them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from art_train.learner.replies import SampledReply
+from art_train.learner.tree import PrefixTree
+from art_train.model.attention import TreeAttention
+from art_train.model.distribution import log_probabilities
+from art_train.model.network import Network
+from art_train.policy.vocabulary import Bitmask, Vocabulary
+
+_LOGITS_AT_ONCE = 2**23
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """The places in a reply where the policy had a choice. A forced token has no gradient."""
+
+    reply: SampledReply
+    offsets: list[int]
+
+    @classmethod
+    def of(cls, reply: SampledReply, vocabulary: Vocabulary) -> Decisions:
+        return cls(reply, [offset for offset, _ in _choices(reply, vocabulary)])
+
+    @property
+    def path(self) -> list[int]:
+        """The tokens that the last decision depends on."""
+        return self.reply.prompt + self.reply.token_ids[: self.offsets[-1]]
+
+
+class _Target(NamedTuple):
+    node: int
+    token: int
+    temperature: float
+    allowed: Bitmask | None
+
+
+def _choices(reply: SampledReply, vocabulary: Vocabulary) -> Iterator[tuple[int, Bitmask | None]]:
+    cursor = vocabulary.cursor(reply.grammar) if reply.grammar else None
+    for offset in range(len(reply.token_ids)):
+        if cursor is None:
+            yield offset, None
+            continue
+        if offset:
+            cursor.consume(reply.token_ids[offset - 1])
+        choice = cursor.next_choice()
+        if not isinstance(choice, int):
+            yield offset, choice
+
+
+def tree_logprobs(
+    network: Network, vocabulary: Vocabulary, tree: PrefixTree, replies: Sequence[SampledReply]
+) -> Tensor:
+    """Return the logprob of every decision of `replies`, which are the tree's members in order."""
+    targets: list[_Target] = []
+    known: dict[Hashable, int] = {}
+    order = []
+    for reply, branch in zip(replies, tree.branches, strict=True):
+        # Masks are walked again here so that only one tree's worth is ever held.
+        for offset, allowed in _choices(reply, vocabulary):
+            node = int(branch.slots[len(reply.prompt) + offset - 1])
+            token = reply.token_ids[offset]
+            key = (node, token, reply.temperature, reply.grammar, offset)
+            if key not in known:
+                known[key] = len(targets)
+                targets.append(_Target(node, token, reply.temperature, allowed))
+            order.append(known[key])
+
+    if tree.is_one_row:
+        hidden = network.row(tree.tokens)
+    else:
+        hidden = network.tree(tree.tokens, TreeAttention(tree.branches, network.device))
+    hidden = hidden[[target.node for target in targets]]
+    size = max(1, _LOGITS_AT_ONCE // network.vocab_size)
+    chunks = [
+        _chunk_logprobs(network, chunk, targets[index * size : (index + 1) * size])
+        for index, chunk in enumerate(hidden.split(size))
+    ]
+    return torch.cat(chunks)[order]
+
+
+def _chunk_logprobs(network: Network, hidden: Tensor, targets: list[_Target]) -> Tensor:
+    """Map [targets, hidden] states to [targets] logprobs, keeping no logits for the backward pass.
+
+    The head is frozen and each logprob depends on one state, so its derivative is one vector. That
+    is taken now, and attached through a term whose value is zero.
+    """
+    state = hidden.detach().requires_grad_(hidden.requires_grad)
+    distribution = log_probabilities(
+        network.logits(state), [t.temperature for t in targets], [t.allowed for t in targets]
+    )
+    tokens = torch.tensor([[target.token] for target in targets], device=hidden.device)
+    logprobs = distribution.gather(1, tokens)[:, 0]
+    if not hidden.requires_grad:
+        return logprobs
+    (derivative,) = torch.autograd.grad(logprobs.sum(), state)
+    return logprobs.detach() + ((hidden - hidden.detach()) * derivative).sum(dim=-1)

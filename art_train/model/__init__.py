@@ -1,0 +1,1 @@
+"""The one copy of the weights that the torch engine and the learner share."""

@@ -1,0 +1,78 @@
+"""Faster linear layers for float32 on x86 CPUs.
+
+torch sends float32 products to MKL, which leaves the wide vector units of AMD processors idle and
+is slow on the few rows of a decode step. oneDNN ships in the same wheel and has neither problem.
+"""
+
+from __future__ import annotations
+
+import platform
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return result
+
+
+class _FrozenProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight
+        return _product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _product(gradient, context.weight.t(), None), None, None
+
+
+def _frozen_forward(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    if inputs.requires_grad:
+        result: Tensor = _FrozenProduct.apply(inputs, weight, bias)
+        return result
+    return _product(inputs, weight, bias)
+
+
+def _lora_forward(
+    layer: lora.Linear, base: nn.Linear, down: Tensor, up: Tensor, scale: float, inputs: Tensor
+) -> Tensor:
+    """PEFT's sum without its per-call bookkeeping, which costs as much as a decode's arithmetic."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    result: Tensor = base.forward(rows)
+    if not layer.disable_adapters:
+        result = result.addmm_(rows @ down.t(), up.t(), alpha=scale)
+    return result.view(*inputs.shape[:-1], -1)
+
+
+def _kernel_works() -> bool:
+    """The operator is private to torch, so it has to prove itself."""
+    if platform.machine() not in ("x86_64", "AMD64"):
+        return False
+    matrix = torch.arange(12.0).view(3, 4)
+    try:
+        return torch.equal(_product(matrix.t(), matrix.t(), None), matrix.t() @ matrix)
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def accelerate(model: nn.Module) -> None:
+    """Swap in the faster forward functions. The parameters stay PEFT's, and so does saving."""
+    weight = next(model.parameters())
+    if weight.device.type != "cpu" or weight.dtype != torch.float32 or not _kernel_works():
+        return
+    layer: Any
+    for layer in model.modules():
+        if type(layer) is nn.Linear and not layer.weight.requires_grad:
+            forward = partial(_frozen_forward, layer.weight, layer.bias)
+        elif type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear:
+            (name,) = layer.active_adapters
+            down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+            forward = partial(_lora_forward, layer, layer.base_layer, down, up, layer.scaling[name])
+        else:
+            continue
+        vars(layer)["forward"] = forward

@@ -1,0 +1,111 @@
+"""Loading a base model and its LoRA adapter, and saving the adapter."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peft import LoraConfig, PeftModel, get_peft_model
+
+from art_trace import ArtError
+
+
+def choose_device(name: str) -> torch.device:
+    available = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available(),
+        "cpu": True,
+    }
+    if name == "auto":
+        return torch.device(next(kind for kind, present in available.items() if present))
+    if not available[name]:
+        raise ArtError(f"torch finds no {name} device here. Use --device cpu.")
+    return torch.device(name)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an exception type for this; the other allocators say it in words."""
+    words = ("out of memory", "can't allocate memory", "cannot allocate memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(word in str(error).lower() for word in words)
+    )
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    logging = transformers.utils.logging
+    had_bars = logging.is_progress_bar_enabled()
+    if not os.isatty(2):
+        logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # The hub, safetensors and tokenizers each have their own types.
+        if is_out_of_memory(error):
+            raise ArtError(f"{name} does not fit in memory. Choose a smaller --model.") from error
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise ArtError(
+            f"Cannot load the model {name!r}: {cause}\n"
+            "Give --model the Hugging Face id or the folder of a causal language model."
+        ) from error
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def load_tokenizer(name: str) -> Any:
+    with _loading(name):
+        transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if not getattr(tokenizer, "chat_template", None):
+        raise ArtError(f"{name} has no chat template. Choose an instruction-tuned --model.")
+    return tokenizer
+
+
+def load_base(name: str, device: torch.device) -> Any:
+    half = device.type == "cuda" and torch.cuda.is_bf16_supported()
+    with _loading(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        # SDPA cannot cap attention scores.
+        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=torch.bfloat16 if half else torch.float32,
+            attn_implementation="eager" if capped else None,
+            trust_remote_code=False,
+        )
+        return model.to(device).requires_grad_(False)
+
+
+def new_adapter(base: Any, rank: int, alpha: float, seed: int) -> Any:
+    config = LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear"
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return get_peft_model(base, config)
+
+
+def load_adapter(base: Any, folder: Path, *, trainable: bool) -> Any:
+    try:
+        return PeftModel.from_pretrained(base, str(folder), is_trainable=trainable)
+    except Exception as error:
+        raise ArtError(f"Cannot load the adapter in {folder}: {error}") from error
+
+
+def save_adapter(adapter: Any, folder: Path) -> None:
+    """Replace the files one by one: only the weights change, so a crash leaves a whole adapter."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".saving-") as scratch:
+            # Left on "auto", PEFT asks the hub about the base model at every save.
+            adapter.save_pretrained(scratch, save_embedding_layers=False)
+            for file in Path(scratch).iterdir():
+                file.replace(folder / file.name)
+    except Exception as error:  # safetensors reports a full disk with its own type.
+        raise ArtError(f"Cannot save the adapter in {folder}: {error}") from error

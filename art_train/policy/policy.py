@@ -1,0 +1,178 @@
+"""Answering a chat call from the engine."""
+
+from __future__ import annotations
+
+import asyncio
+import codecs
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+
+from art_trace import Call, Message
+from art_trace.trainer_api import Choice, ProviderError
+from art_train.engines.contract import Engine, EngineFault, Generation, Sample
+from art_train.policy.grammar import GrammarWriter
+from art_train.policy.parsing import ReplyParser
+from art_train.policy.reply_format import Reasoning
+from art_train.policy.request import ChatRequest, read_request
+from art_train.policy.template import ChatTemplate, TemplateRefusal
+from art_train.policy.vocabulary import GrammarError, Vocabulary
+from art_train.seeds import derive_seed
+
+# No tokenizer averages more, so a longer prompt is refused without the time to tokenize it.
+_MAX_CHARACTERS_PER_TOKEN = 64
+
+
+class Policy:
+    def __init__(
+        self, template: ChatTemplate, vocabulary: Vocabulary, engine: Engine, *, max_tokens: int
+    ) -> None:
+        """`max_tokens` limits the replies to requests that set no limit of their own."""
+        self._template = template
+        self._vocabulary = vocabulary
+        self._engine = engine
+        self._max_tokens = max_tokens
+        self._grammars = GrammarWriter(template, vocabulary)
+
+    async def answer(
+        self, call: Call, *, temperature: float, seed: int, stream: bool = False
+    ) -> AsyncGenerator[None]:
+        """Fill in the call's replies, tokens and logprobs, and yield whenever they have grown."""
+        request = read_request(call)
+        prompt, reasoning = self._prompt(request)
+        grammar = self._grammar(request, reasoning)
+        parser = ReplyParser(
+            tool_format=self._template.tool_format if request.callable_tools else None,
+            calls_may_follow_text=not request.must_call and request.schema is None,
+            reasoning=reasoning,
+            stop=request.stop,
+        )
+        # Agents written for large models ask for more than a small one's context holds.
+        room = self._engine.context_limit - len(prompt)
+        generation = Generation(
+            prompt=prompt,
+            max_tokens=min(request.max_tokens or self._max_tokens, room),
+            temperature=temperature,
+            seed=seed,
+            grammar=grammar,
+            stop=request.stop,
+            stream=stream,
+        )
+        call.prompt_token_ids = prompt
+        call.sampling = {
+            "temperature": temperature,
+            "grammar": grammar,
+            "fingerprint": self._template.fingerprint,
+        }
+        choices = [Choice(reply={"role": "assistant", "content": None}) for _ in range(request.n)]
+        try:
+            async with aclosing(self._sample(generation, request.n)) as samples:
+                async for index, sample in samples:
+                    choices[index] = self._choice(sample, parser, derive_seed(call.id, index))
+                    call.policy_version = sample.policy_version
+                    _fill(call, choices)
+                    yield
+        except EngineFault as fault:
+            raise ProviderError(f"The engine failed: {fault}", status=500) from fault
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._vocabulary.to_bytes([token])
+
+    def _prompt(self, request: ChatRequest) -> tuple[list[int], Reasoning]:
+        try:
+            text = self._template.render(request.messages, request.tools)
+        except TemplateRefusal as error:
+            message = f"The model's chat template refuses these messages: {error}"
+            raise ProviderError(message, param="messages") from error
+        limit = self._engine.context_limit
+        too_long = len(text) > limit * _MAX_CHARACTERS_PER_TOKEN
+        prompt = [] if too_long else self._template.encode(text)
+        if too_long or len(prompt) >= limit:
+            # Frameworks recognise an overflow by the opening words.
+            raise ProviderError(
+                f"This model's maximum context length is {limit} tokens, and these messages take "
+                f"{len(prompt) or 'far more'}, which leaves no room for a reply. Shorten them.",
+                code="context_length_exceeded",
+                param="messages",
+            )
+        return prompt, self._template.reasoning_after(text)
+
+    def _grammar(self, request: ChatRequest, reasoning: Reasoning) -> str | None:
+        try:
+            grammar = self._grammars.write(request, reasoning)
+            if grammar is not None:
+                self._vocabulary.cursor(grammar)
+        except (GrammarError, RecursionError, TypeError) as error:
+            # llguidance goes on to quote the whole grammar.
+            cause = str(error).strip().partition("\n")[0]
+            raise ProviderError(
+                f"A schema in 'tools' or 'response_format' cannot be enforced: {cause}",
+                code="invalid_json_schema",
+                param="tools" if request.schema is None else "response_format",
+            ) from error
+        return grammar
+
+    async def _sample(self, generation: Generation, n: int) -> AsyncGenerator[tuple[int, Sample]]:
+        """Sample `n` replies side by side, and yield each one's progress with its index."""
+        progress: asyncio.Queue[tuple[int, Sample] | Exception] = asyncio.Queue()
+
+        async def follow(index: int) -> None:
+            request = replace(generation, seed=derive_seed(generation.seed, index))
+            try:
+                async with aclosing(self._engine.generate(request)) as samples:
+                    async for sample in samples:
+                        progress.put_nowait((index, sample))
+            except Exception as error:
+                progress.put_nowait(error)
+
+        tasks = [asyncio.create_task(follow(index)) for index in range(n)]
+        try:
+            while n:
+                item = await progress.get()
+                if isinstance(item, Exception):
+                    raise item
+                n -= item[1].finish_reason is not None
+                yield item
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def _choice(self, sample: Sample, parser: ReplyParser, id_seed: int) -> Choice:
+        final = sample.finish_reason is not None
+        tokens = [token for token in sample.token_ids if token not in self._vocabulary.end_tokens]
+        # A character can span tokens; the incremental decoder holds its first bytes back.
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        parsed = parser.parse(decoder.decode(self._vocabulary.to_bytes(tokens), final), final=final)
+        reply: Message = {"role": "assistant", "content": parsed.content}
+        if parsed.reasoning:
+            reply["reasoning_content"] = parsed.reasoning
+        if parsed.calls:
+            reply["content"] = parsed.content or None
+            reply["tool_calls"] = [
+                {
+                    "id": f"call_{id_seed:014x}{index}",
+                    "type": "function",
+                    "function": {"name": name, "arguments": arguments},
+                }
+                for index, (name, arguments) in enumerate(parsed.calls)
+            ]
+        called = parsed.calls and sample.token_ids[-1] in self._vocabulary.end_tokens
+        return Choice(
+            reply=reply,
+            finish_reason="tool_calls" if called else sample.finish_reason,
+            token_ids=sample.token_ids,
+            logprobs=sample.logprobs,
+        )
+
+
+def _fill(call: Call, choices: list[Choice]) -> None:
+    first, *call.other_choices = choices
+    call.reply, call.finish_reason = first.reply, first.finish_reason
+    call.token_ids, call.logprobs = first.token_ids, first.logprobs
+    prompt = len(call.prompt_token_ids or [])
+    sampled = sum(len(choice.token_ids or []) for choice in choices)
+    call.usage = {
+        "prompt_tokens": prompt,
+        "completion_tokens": sampled,
+        "total_tokens": prompt + sampled,
+    }

@@ -1,0 +1,154 @@
+"""Checking a chat request, and refusing by name what the policy cannot do."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from art_trace import Call, Message
+from art_trace.trainer_api import ProviderError
+
+MAX_CHOICES = 128
+MAX_STOPS = 64
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_UNSUPPORTED = ("functions", "function_call", "top_logprobs", "audio", "web_search_options")
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
+
+Tool = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatRequest:
+    messages: list[Message]
+    """With plain text as content, and `system` for `developer`."""
+    tools: list[Tool]
+    callable_tools: list[Tool]
+    """Those that `tool_choice` lets the reply call."""
+    must_call: bool
+    parallel_calls: bool
+    schema: dict[str, Any] | None
+    """What `response_format` asks for, in its `json_schema` form."""
+    stop: tuple[str, ...]
+    n: int
+    max_tokens: int | None
+
+
+def read_request(call: Call) -> ChatRequest:
+    params = {name: value for name, value in call.params.items() if value is not None}
+    for name in _UNSUPPORTED:
+        if params.get(name):
+            raise ProviderError(
+                f"The policy does not support '{name}'.", code="unsupported_parameter", param=name
+            )
+    _require(call.messages, "messages", "a list of messages")
+    tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(call.tools or [])]
+    callable_tools, must_call = _tool_choice(params.get("tool_choice", "auto"), tools)
+    limit = next((name for name in ("max_completion_tokens", "max_tokens") if name in params), None)
+    n = _count(params.get("n", 1), "n")
+    _require(n <= MAX_CHOICES, "n", f"at most {MAX_CHOICES}")
+    return ChatRequest(
+        messages=[_message(m, f"messages[{index}]") for index, m in enumerate(call.messages)],
+        tools=tools,
+        callable_tools=callable_tools,
+        must_call=must_call,
+        parallel_calls=params.get("parallel_tool_calls") is not False,
+        schema=_response_format(params.get("response_format", {"type": "text"})),
+        stop=_stop(params.get("stop", [])),
+        n=n,
+        max_tokens=_count(params[limit], limit) if limit else None,
+    )
+
+
+def _require(condition: object, param: str, expected: str) -> None:
+    if not condition:
+        raise ProviderError(f"'{param}' must be {expected}.", code="invalid_value", param=param)
+
+
+def _count(value: Any, param: str) -> int:
+    _require(type(value) is int and value >= 1, param, "a whole number of at least 1")
+    return int(value)
+
+
+def _stop(value: Any) -> tuple[str, ...]:
+    stops = [value] if isinstance(value, str) else value
+    valid = isinstance(stops, list) and all(isinstance(stop, str) for stop in stops)
+    _require(valid and len(stops) <= MAX_STOPS, "stop", f"a string, or up to {MAX_STOPS} strings")
+    return tuple(stop.encode(errors="replace").decode() for stop in stops if stop)
+
+
+def _message(message: Message, where: str) -> Message:
+    _require(message.get("role") in _ROLES, f"{where}.role", "one of " + ", ".join(_ROLES))
+    tool_calls = message.get("tool_calls") or []
+    _require(isinstance(tool_calls, list), f"{where}.tool_calls", "a list")
+    for tool_call in tool_calls:
+        function = _function_of(tool_call)
+        valid = all(isinstance(function.get(key), str) for key in ("name", "arguments"))
+        _require(valid, f"{where}.tool_calls", "function calls with a name and arguments")
+    # Templates test for a key's presence, so an empty one must not be there.
+    plain = {key: value for key, value in message.items() if value not in (None, [])}
+    role = "system" if message["role"] == "developer" else message["role"]
+    return plain | {"role": role, "content": _text(message.get("content"), f"{where}.content")}
+
+
+def _text(content: Any, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    _require(isinstance(content, list), where, "a string or a list of parts")
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind != "text":
+            raise ProviderError(
+                f"The policy reads text only, and {where} has a part of type {kind!r}.",
+                code="unsupported_value",
+                param=where,
+            )
+        _require(isinstance(part.get("text"), str), where, "parts whose 'text' is a string")
+    return "\n".join(part["text"] for part in content)
+
+
+def _function_of(holder: Any) -> dict[str, Any]:
+    function = holder.get("function") if isinstance(holder, dict) else None
+    return function if isinstance(function, dict) else {}
+
+
+def _tool(tool: Any, where: str) -> Tool:
+    function = _function_of(tool)
+    _require(function, where, "a tool of type 'function', the only kind that the policy can call")
+    name = function.get("name")
+    valid = isinstance(name, str) and _TOOL_NAME.fullmatch(name)
+    _require(valid, f"{where}.function.name", "a name without spaces or quotes")
+    parameters = function.get("parameters") or {}
+    valid = isinstance(parameters, dict) and parameters.get("type", "object") == "object"
+    _require(valid, f"{where}.function.parameters", "the JSON Schema of an object")
+    return dict(tool)
+
+
+def _tool_choice(choice: Any, tools: list[Tool]) -> tuple[list[Tool], bool]:
+    if choice in ("auto", "none"):
+        return (tools if choice == "auto" else []), False
+    _require(tools, "tool_choice", "'auto' or 'none' when there are no 'tools'")
+    if choice == "required":
+        return tools, True
+    named, must_call = [choice], True
+    allowed = choice.get("allowed_tools") if isinstance(choice, dict) else None
+    if isinstance(allowed, dict) and isinstance(allowed.get("tools"), list):
+        named, must_call = allowed["tools"], allowed.get("mode") == "required"
+    names = [_function_of(entry).get("name") for entry in named]
+    known = [tool["function"]["name"] for tool in tools]
+    valid = names and all(name in known for name in names)
+    _require(valid, "tool_choice", "'auto', 'none', 'required' or a function among 'tools'")
+    return [tool for tool in tools if tool["function"]["name"] in names], must_call
+
+
+def _response_format(value: Any) -> dict[str, Any] | None:
+    kind = value.get("type") if isinstance(value, dict) else None
+    kinds = ("text", "json_object", "json_schema")
+    _require(kind in kinds, "response_format.type", "one of " + ", ".join(kinds))
+    if kind != "json_schema":
+        return None if kind == "text" else {"schema": {"type": "object"}}
+    described = value.get("json_schema")
+    valid = isinstance(described, dict) and isinstance(described.get("schema", {}), dict)
+    _require(valid, "response_format.json_schema", "an object with a 'schema'")
+    return {"schema": {"type": "object"}, **described}

@@ -1,0 +1,154 @@
+"""Messages to prompt tokens, through the model's own chat template."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from functools import cached_property
+from typing import Any
+
+from art_trace import ArtError, Message
+from art_train.policy import fallback_tools
+from art_train.policy.reply_format import THINK_CLOSE, THINK_OPEN, Reasoning, ToolFormat
+from art_train.policy.request import Tool
+
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_QUESTION = {"role": "user", "content": "zq-question"}
+
+
+class TemplateRefusal(Exception):
+    """The chat template does not accept a conversation."""
+
+
+class ChatTemplate:
+    """Learns a template's habits by rendering marked conversations, not from a list of models."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        if self._try([_QUESTION]) is None:
+            raise ArtError(
+                f"The chat template of {tokenizer.name_or_path} cannot render a user's message. "
+                "Choose another --model."
+            )
+        with_system = self._try([{"role": "system", "content": "zq-system"}, _QUESTION])
+        self._has_system_role = "zq-system" in (with_system or "")
+        self._reasons = THINK_CLOSE in str(tokenizer.chat_template)
+        self.end_token = self._find_end_token()
+        self._native_tools = self._find_tool_format()
+        self.uses_fallback = self._native_tools is None
+        self.tool_format = self._native_tools or fallback_tools.FORMAT
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two models only if recorded token ids mean the same to both."""
+        vocabulary = sorted(self._tokenizer.get_vocab().items())
+        described = json.dumps([vocabulary, self._tokenizer.chat_template])
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+    def render(self, messages: list[Message], tools: list[Tool]) -> str:
+        if self.uses_fallback:
+            messages, tools = fallback_tools.spell_out_tools(messages, tools), []
+        else:
+            messages = [_with_parsed_arguments(message) for message in messages]
+        if not self._has_system_role:
+            messages = _without_system_role(messages)
+        return self._apply(messages, tools, prompt=True)
+
+    def encode(self, text: str) -> list[int]:
+        text = _LONE_SURROGATE.sub("\ufffd", text)
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def reasoning_after(self, prompt: str) -> Reasoning:
+        ending = prompt[-64:].rstrip()
+        if not self._reasons or ending.endswith(THINK_CLOSE):
+            return "never"
+        return "opened" if ending.endswith(THINK_OPEN) else "optional"
+
+    def _apply(self, messages: list[Message], tools: list[Tool], *, prompt: bool) -> str:
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                messages, tools=tools or None, add_generation_prompt=prompt, tokenize=False
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise TemplateRefusal(str(error)) from error
+        return text
+
+    def _try(self, messages: list[Message], tools: list[Tool] | None = None) -> str | None:
+        try:
+            return self._apply(messages, tools or [], prompt=messages[-1]["role"] != "assistant")
+        except TemplateRefusal:
+            return None
+
+    def _find_end_token(self) -> int:
+        """The token that closes an assistant's turn, which is not always the tokenizer's EOS."""
+        text = self._try([_QUESTION, {"role": "assistant", "content": "zq-answer"}]) or ""
+        added = self._tokenizer.added_tokens_decoder
+        closing = self.encode(text.partition("zq-answer")[2].lstrip())[:1]
+        token = closing[0] if closing and closing[0] in added else self._tokenizer.eos_token_id
+        if token is None:
+            raise ArtError(f"{self._tokenizer.name_or_path} has no token that ends a reply.")
+        return int(token)
+
+    def _find_tool_format(self) -> ToolFormat | None:
+        """Return the template's way to write calls, if it shows tools and uses JSON arguments."""
+        names, arguments = ["zq_first", "zq_second"], '{"zq": 1}'
+        schema = {"type": "object", "properties": {"zq": {"type": "integer", "description": "zq"}}}
+        tools = [
+            {"type": "function", "function": {"name": n, "description": n, "parameters": schema}}
+            for n in names
+        ]
+        prompt = self._try([_QUESTION], tools)
+        if prompt is None or names[1] not in prompt:
+            return None
+        prompt = prompt.rstrip().removesuffix(THINK_OPEN).rstrip()
+        end = self._tokenizer.convert_ids_to_tokens(self.end_token)
+
+        def gaps(count: int) -> tuple[str, ...] | None:
+            """The text around the names and arguments of a reply with `count` calls."""
+            functions = [{"name": name, "arguments": {"zq": 1}} for name in names[:count]]
+            calls = [{"id": "zqcallid1", "type": "function", "function": f} for f in functions]
+            reply = {"role": "assistant", "content": "", "tool_calls": calls}
+            text = self._try([_QUESTION, reply], tools) or ""
+            written = text[len(prompt) :].rpartition(THINK_CLOSE)[2].lstrip()
+            if not text.startswith(prompt) or "zqcallid1" in written:
+                return None
+            parts = [re.escape(part) for name in names[:count] for part in (name, arguments)]
+            match = re.match(
+                "(.+?)" + "(.+?)".join(parts) + f"(.*?){re.escape(end)}", written, re.S
+            )
+            return match.groups() if match else None
+
+        single, double = gaps(1), gaps(2)
+        if single is None:
+            return None
+        head, middle, tail = single
+        between = double[2] if double and double[:2] == (head, middle) else None
+        return ToolFormat(head=head, middle=middle, between=between, tail=tail)
+
+
+def _with_parsed_arguments(message: Message) -> Message:
+    """Templates expect arguments as an object, where the API carries them as text."""
+    if "tool_calls" not in message:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        try:
+            arguments = json.loads(call["function"]["arguments"])
+        except (ValueError, RecursionError):
+            arguments = call["function"]["arguments"]
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return message | {"tool_calls": calls}
+
+
+def _without_system_role(messages: list[Message]) -> list[Message]:
+    """Say system messages as the user, joined to a neighbouring turn of the user's."""
+    merged: list[Message] = []
+    for message in messages:
+        if message["role"] not in ("system", "user"):
+            merged.append(message)
+        elif merged and merged[-1]["role"] == "user":
+            merged[-1]["content"] += f"\n\n{message['content']}"
+        else:
+            merged.append(message | {"role": "user"})
+    return merged

@@ -1,0 +1,1 @@
+"""Running the user's agent in worker processes, against the policy."""

@@ -1,0 +1,116 @@
+"""The blocking face of the proxy and the workers, which live on an event loop of their own.
+
+The caller's thread stays free to run the update, to take Ctrl-C, and to have a loop of its own, as
+a notebook does.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from art_trace import ArtError
+from art_trace.trainer_api import serving
+from art_train.rollout.gateway import Gateway
+from art_train.rollout.messages import WORKER_VARIABLE, Ready, Setup
+from art_train.rollout.outcome import Outcome
+from art_train.rollout.runner import Assignment, RolloutRunner
+from art_train.settings import Function, RolloutSettings
+
+T = TypeVar("T")
+
+_MAX_DEFAULT_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class Agents:
+    signature: Ready
+    gateway: Gateway
+    _runner: RolloutRunner
+    _loop: asyncio.AbstractEventLoop
+
+    def run(
+        self, assignments: Sequence[Assignment], on_done: Callable[[], object]
+    ) -> tuple[list[Outcome], list[Outcome]]:
+        """Return each assignment's outcome, and the attempts that had to be made again."""
+        return _wait(self._runner.run(assignments, on_done), self._loop)
+
+
+@contextmanager
+def running_agents(
+    settings: RolloutSettings, store: Path, warn: Callable[[str], None]
+) -> Iterator[Agents]:
+    """Start the proxy and import the agent. No process is left once the block ends."""
+    if WORKER_VARIABLE in os.environ:
+        raise ArtError(
+            "Importing the agent started training again. Put the call to art_train under "
+            "`if __name__ == '__main__':`."
+        )
+    agent = reference(settings.agent)
+    reward = None if settings.reward is None else reference(settings.reward)
+    names = [settings.policy] if isinstance(settings.policy, str) else list(settings.policy)
+    gateway = Gateway(policy_is_named=bool(names), warn=warn)
+    resources = AsyncExitStack()
+    loop = asyncio.new_event_loop()
+
+    async def start() -> Agents:
+        url = await resources.enter_async_context(serving(gateway))
+        setup = Setup(
+            agent=agent,
+            reward=reward,
+            store=str(store),
+            url=url,
+            policy=names,
+            threads=settings.threads,
+        )
+        half_the_cores = min(max((os.cpu_count() or 1) // 2, 1), _MAX_DEFAULT_WORKERS)
+        runner = RolloutRunner(
+            gateway,
+            setup,
+            python=os.fspath(settings.agent_python or sys.executable),
+            workers=settings.workers or half_the_cores,
+            timeout=settings.timeout,
+        )
+        resources.push_async_callback(runner.close)
+        return Agents(await runner.start(), gateway, runner, loop)
+
+    thread = threading.Thread(target=loop.run_forever, name="art-rollouts", daemon=True)
+    thread.start()
+    try:
+        yield _wait(start(), loop)
+    finally:
+        _wait(resources.aclose(), loop)
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+def reference(function: Function) -> str:
+    """Return the `MOD:FN` by which a worker can import a function."""
+    if isinstance(function, str):
+        return function
+    name = getattr(function, "__qualname__", "<")
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    file = getattr(module, "__file__", None)
+    if "<" in name or inspect.ismethod(function) or file is None:
+        raise ArtError(
+            f"Workers cannot import {function!r}. Define it at the top level of a .py file, or "
+            "give it as 'path/file.py:name'."
+        )
+    return f"{file}:{name}"
+
+
+def _wait(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
+    future = asyncio.run_coroutine_threadsafe(work, loop)
+    try:
+        return future.result()
+    finally:
+        future.cancel()

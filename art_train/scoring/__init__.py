@@ -1,0 +1,1 @@
+"""From finished rollouts to rewards, advantages and the reasons for what is left out."""
