@@ -150,5 +150,5 @@ def _look_up(
     wanted = sorted({i for i in ids if i is not None})
     if not wanted:
         return {}
-    query = f"SELECT id, {column} FROM internal.{table} WHERE id IN (SELECT unnest(?::BIGINT[]))"
+    query = f"SELECT id, {column} FROM internal.{table} WHERE id IN (SELECT unnest(?::INTEGER[]))"
     return dict(db.execute(query, [tables.as_json(wanted)]).fetchall())

@@ -15,11 +15,11 @@ from art_trace.store import folder, schema
 from art_trace.store.folder import StoreError
 from art_trace.store.locks import StoreBusy
 
-# Small blocks keep a small store small. Small row groups bound what a fold rewrites, and let a
-# look-up by id skip most of a table. The version is pinned so that a newer DuckDB writes files
-# that the oldest one we support can read.
-_NEW_FILE = "BLOCK_SIZE 16384, STORAGE_VERSION 'v2.0.0'"
-_WRITABLE = "ROW_GROUP_SIZE 4096"
+# Small blocks keep a small store small; below 32 KB, DuckDB stops bit-packing integers. The version
+# is pinned so that a newer DuckDB writes files that the oldest one we support can read.
+_NEW_FILE = "BLOCK_SIZE 32768, STORAGE_VERSION 'v2.0.0'"
+# Small row groups bound what a fold rewrites, and let a look-up by id skip most of a table.
+_WRITABLE = "ROW_GROUP_SIZE 2048"
 
 
 @contextmanager
@@ -44,6 +44,7 @@ def connect_empty(store: Path) -> Iterator[DuckDBPyConnection]:
 
 
 def create(store: Path) -> None:
+    (store / f"{folder.DATABASE}.wal").unlink(missing_ok=True)  # Of a database since deleted.
     with closing(_new_connection(store)) as db, replacement(db, store) as name:
         db.execute(f"USE {name}")
         schema.migrate(db, 0)

@@ -32,7 +32,7 @@ def read_segment(segment: Path, content: Iterable[bytes]) -> Iterator[tuple[str,
                 _check_version(segment, values[0])
             elif (row := decoder.read(kind, values)) is not None:
                 yield kind, row
-        except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+        except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError):
             # An unfinished last line was never acknowledged, so nothing is lost with it.
             skipped += line.endswith(b"\n") and not line.isspace()
     if skipped:
@@ -62,7 +62,7 @@ class _Decoder:
             return None
         if kind == "ints":
             number, base, kept, added = values
-            if kept < 0 or (kept and base >= number):
+            if kept < 0 or (kept and not base < number):
                 raise ValueError("a sequence extends only an earlier one")
             self._sequences[number] = (base, int(kept) * lines.INT_BYTES, lines.unpack_ints(added))
             return None
@@ -79,7 +79,7 @@ class _Decoder:
             raise ValueError("a key is missing")
         for field in ("started_at", "created_at"):
             if row.get(field, 0) is None:
-                row[field] = written_at / 1e6
+                row[field] = _time(written_at / 1e6) or 0.0
         for field in text_fields:
             text = next(rest)
             row[field] = self._texts.get(text) if isinstance(text, int) else _json(text[0])

@@ -39,9 +39,19 @@ def create(store: Path) -> None:
     except FileExistsError:
         pass
     else:
-        (store / ".gitignore").write_text("*\n")
+        _hide_from_git(store)
     for name in (JOURNAL, WRITERS):
         (store / name).mkdir(mode=0o700, exist_ok=True)
+
+
+def _hide_from_git(store: Path) -> None:
+    try:
+        (store / ".gitignore").write_text("*\n")
+    except OSError:
+        # Undo the folder, or the next attempt would take it for the user's own.
+        (store / ".gitignore").unlink(missing_ok=True)
+        store.rmdir()
+        raise
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -100,7 +100,7 @@ class Journal:
                 self._write_bytes(self._encoder.take())
                 # A fold renames a segment before it reads it. If ours still has its name, any fold
                 # will see these lines; if not, write them again, since folding twice is harmless.
-                if os.access(self._segment, os.F_OK, effective_ids=True):
+                if not self._is_sealed():
                     break
                 self._close_segment()
         except BaseException:
@@ -114,6 +114,13 @@ class Journal:
         if self._size > max(SEGMENT_BYTES, 3 * self._largest_write):
             self._close_segment()
             self._fold_in_background()
+
+    def _is_sealed(self) -> bool:
+        try:
+            os.stat(self._segment)
+        except FileNotFoundError:
+            return True
+        return False
 
     def _write_bytes(self, data: bytes) -> None:
         fd = self._open_segment() if self._fd is None else self._fd

@@ -9,14 +9,13 @@ from art_trace.records import Call
 from art_trace.store import folder
 from art_trace.store.decode import Row, read_segment
 from art_trace.store.jsontext import dumps, whole_characters
+from art_trace.store.rows import call_from_row
 
 WAIT_SECONDS = 0.5
 
 
 def find_response(path: Path, response_id: str) -> Call | None:
     """The latest call that got this response. Raises StoreError rather than wait long."""
-    from art_trace.store import access, load
-
     response_id = whole_characters(response_id)
     # The journal comes first, because a fold deletes a segment only once the database has it.
     # Reading it in place is quicker than a fold, and works while a shell holds the database.
@@ -28,9 +27,12 @@ def find_response(path: Path, response_id: str) -> Call | None:
         row = max(rows, key=lambda row: (row["started_at"], row["written_at"]))
         if row["prompt_token_ids"] is not None:
             row["prompt_token_ids"] = memoryview(row["prompt_token_ids"]).cast("i").tolist()
-        return load.call_from_row(row, {})
+        return call_from_row(row, {})
     if not (path / folder.DATABASE).exists():
         return None
+
+    from art_trace.store import access, load
+
     with access.reading(path, wait=WAIT_SECONDS, up_to_date=False) as db:
         calls = load.calls(db, "response_id = ?", response_id)
     return calls[-1] if calls else None

@@ -39,6 +39,8 @@ def run(
         return _fetch(db.sql(query, params=params or None))
     except UnicodeEncodeError:
         raise StoreError(f"{subject} is not valid Unicode.") from None
+    except RecursionError:
+        raise StoreError(f"{subject} gives JSON that is nested too deeply to read.") from None
     except (duckdb.InterruptException, duckdb.FatalException):
         raise
     except duckdb.Error as error:
@@ -74,8 +76,8 @@ def _check_only_reads(db: DuckDBPyConnection, query: str, subject: str) -> None:
 def _fetch(relation: duckdb.DuckDBPyRelation) -> Result:
     columns, types = _distinct(relation.columns), relation.types
     if any(_ZONED in str(kind) for kind in types):
-        # DuckDB needs pytz to hand over a zoned time. The session is in UTC, so drop the zone here
-        # and put it back in Python.
+        # DuckDB hands over a zoned time only given a time zone database, which small containers
+        # lack. The session is in UTC, so drop the zone here and put it back in Python.
         relation = relation.project(
             ", ".join(
                 f"#{n}::{str(kind).replace(_ZONED, 'TIMESTAMP')}"

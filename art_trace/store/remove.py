@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import duckdb
 from duckdb import DuckDBPyConnection
 
 from art_trace.store import access, content, database, ids, tables
+from art_trace.store.folder import StoreError
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,13 @@ def _remove_doomed(db: DuckDBPyConnection, store: Path) -> Removed:
     content.delete_unused(db)
     db.commit()
     if removed.trajectories or removed.calls or others:
-        _rewrite(db, store)
+        try:
+            _rewrite(db, store)
+        except (OSError, duckdb.IOException, duckdb.TransactionException) as error:
+            raise StoreError(
+                "The trajectories are deleted, but their text stays in the file until the next "
+                f"rm, which needs room for a copy of the database: {error}"
+            ) from error
     return removed
 
 

@@ -6,11 +6,16 @@ CREATE TABLE internal.format (version INTEGER NOT NULL);
 INSERT INTO internal.format VALUES (0);
 
 -- Each distinct message, tool list and set of parameters, once.
-CREATE TABLE internal.texts (id BIGINT NOT NULL, digest UUID NOT NULL, body VARCHAR NOT NULL);
+-- Left to choose, DuckDB picks a compression that is several times slower and twice the size.
+CREATE TABLE internal.texts (
+    id INTEGER NOT NULL,
+    digest UUID NOT NULL,
+    body VARCHAR NOT NULL USING COMPRESSION zstd
+);
 
 -- Each distinct run of text ids or token ids, once. A call names its history and its prompt's
 -- tokens as whole blocks followed by a tail.
-CREATE TABLE internal.blocks (id BIGINT NOT NULL, digest UUID NOT NULL, items BIGINT[] NOT NULL);
+CREATE TABLE internal.blocks (id INTEGER NOT NULL, digest UUID NOT NULL, items INTEGER[] NOT NULL);
 
 CREATE TABLE internal.calls (
     id VARCHAR NOT NULL,
@@ -19,18 +24,18 @@ CREATE TABLE internal.calls (
     model VARCHAR,
     status VARCHAR,
     error VARCHAR,
-    message_blocks BIGINT[],
-    message_tail BIGINT[],
-    reply_id BIGINT,
-    tools_id BIGINT,
-    params_id BIGINT,
-    sampling_id BIGINT,
-    other_choices_id BIGINT,
+    message_blocks INTEGER[],
+    message_tail INTEGER[],
+    reply_id INTEGER,
+    tools_id INTEGER,
+    params_id INTEGER,
+    sampling_id INTEGER,
+    other_choices_id INTEGER,
     response_id VARCHAR,
     finish_reason VARCHAR,
     usage VARCHAR,
-    prompt_blocks BIGINT[],
-    prompt_tail BIGINT[],
+    prompt_blocks INTEGER[],
+    prompt_tail INTEGER[],
     token_ids INTEGER[],
     logprobs DOUBLE[],
     policy_version BIGINT,

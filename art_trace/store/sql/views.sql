@@ -47,7 +47,7 @@ SELECT
     other_choices.body::JSON AS other_choices,
     c.usage::JSON AS usage,
     CASE WHEN c.prompt_tail IS NOT NULL
-        THEN list_concat(prompt.items, c.prompt_tail)::INTEGER[] END AS prompt_token_ids,
+        THEN list_concat(prompt.items, c.prompt_tail) END AS prompt_token_ids,
     c.token_ids,
     c.logprobs,
     sampling.body::JSON AS sampling,
