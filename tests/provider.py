@@ -197,6 +197,7 @@ class _Handler(BaseHTTPRequestHandler):
             answer = self.server.script.popleft()
         except IndexError:
             answer = _unscripted(request)
+            answer.gate = self.server.gate
         encode = ENCODERS.get(self.path.partition("?")[0].rpartition("/")[2], chat)
         body, events = encode(answer, hashlib.sha256(seen.body).hexdigest()[:8])
         if request.get("stream") and answer.raw is None:
@@ -241,6 +242,8 @@ class Provider(ThreadingHTTPServer):
     """Serves inside `with`. Queue `Answer`s on `script`, and read what arrived in `requests`."""
 
     request_queue_size = 128
+    gate = None
+    """The `gate` of unscripted answers."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)

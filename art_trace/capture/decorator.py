@@ -93,29 +93,34 @@ class Tracer:
         name = self._name or function_name(fn)
         family = self._name or getattr(fn, "__qualname__", name).rpartition("<locals>.")[2]
         signature = _signature(fn)
+        is_method = _takes_self(signature)
 
         def start(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:
             arguments = functools.partial(_bind, signature, args, kwargs)
-            group = self._group_of(arguments, args, kwargs)
+            group = self._group_of(arguments, args, kwargs, is_method)
             return Run(Task(name, family, arguments, group, self._reward, self._metadata))
 
         return cast(F, wrap(fn, start))
 
     def _group_of(
-        self, arguments: Callable[[], dict[str, Any]], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        arguments: Callable[[], dict[str, Any]],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_method: bool,
     ) -> Callable[[], object] | None:
         group = self._group
         if callable(group):
-            return lambda: _call_group(group, arguments(), args, kwargs)
+            return lambda: _call_group(group, arguments(), args, kwargs, is_method)
         return None if group is None else lambda: group
 
     def __enter__(self) -> Current:
         name = self._name or "trajectory"
-        group = self._group_of(dict, (), {})
+        group = self._group_of(dict, (), {}, is_method=False)
         run = Run(Task(name, name, None, group, self._reward, self._metadata))
         self._blocks.append((caller_id(), run))
         run.__enter__()
-        return Current(run.scope)
+        return Current(run.scope, is_nested=not run.owns_trajectory)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._leave_block().finish(error)
@@ -142,6 +147,10 @@ def _signature(fn: Callable[..., Any]) -> inspect.Signature | None:
         return None
 
 
+def _takes_self(signature: inspect.Signature | None) -> bool:
+    return signature is not None and next(iter(signature.parameters), None) in ("self", "cls")
+
+
 def _bind(
     signature: inspect.Signature | None, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
@@ -154,10 +163,10 @@ def _bind(
         return {"args": args, **kwargs} if args else dict(kwargs)
     bound.apply_defaults()
     arguments: dict[str, Any] = {}
-    for position, (name, value) in enumerate(bound.arguments.items()):
+    for name, value in list(bound.arguments.items())[1 if _takes_self(signature) else 0 :]:
         if bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
             arguments.update(value)
-        elif position > 0 or name not in ("self", "cls"):
+        else:
             arguments[name] = value
     return arguments
 
@@ -167,6 +176,7 @@ def _call_group(
     arguments: dict[str, Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    is_method: bool,
 ) -> object:
     """Pass the arguments that `group` names; if it names others, pass what the agent was given."""
     signature = _signature(group)
@@ -178,8 +188,18 @@ def _call_group(
     if by_name and all(name in arguments for name in named):
         takes_all = len(named) < len(parameters)
         return group(**(arguments if takes_all else {name: arguments[name] for name in named}))
+    by_position = tuple(arguments.values())
+    leaves_out_self = (
+        is_method and not _takes_self(signature) and _accepts(signature, by_position, {})
+    )
+    if leaves_out_self or not _accepts(signature, args, kwargs):
+        return group(*by_position)
+    return group(*args, **kwargs)
+
+
+def _accepts(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     try:
         signature.bind(*args, **kwargs)
     except TypeError:
-        return group(*arguments.values())
-    return group(*args, **kwargs)
+        return False
+    return True

@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from art_trace.capture.secrets import MASK, Secrets
+from art_trace.capture.secrets import Secrets, secrecy
 from art_trace.capture.snapshot import Snapshot
 
 
@@ -27,7 +27,9 @@ class Arguments:
         for name, value in arguments.items():
             snapshot = Snapshot(secrets)
             stored[name] = snapshot.of_named(name, value, is_argument=True)
-            if snapshot.stable and stored[name] != MASK:
+            if secrecy(name) == "certain":
+                continue
+            if snapshot.stable:
                 identifying[name] = stored[name]
             all_stable &= snapshot.stable
         return cls(stored, identifying, all_stable)

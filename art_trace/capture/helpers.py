@@ -14,9 +14,11 @@ from art_trace.records import Reward, Trajectory
 class Current:
     """A handle on the open trajectory. When nothing is being recorded, `id` is None."""
 
-    def __init__(self, scope: Scope | None) -> None:
+    def __init__(self, scope: Scope | None, *, is_nested: bool = False) -> None:
         self._is_recorded = scope is not None
         self._trajectory = Trajectory() if scope is None else scope.trajectory
+        # A nested block's output is its own, as a nested function's return value is.
+        self._output_holder = Trajectory() if is_nested else self._trajectory
 
     @property
     def id(self) -> str | None:
@@ -34,11 +36,11 @@ class Current:
     @property
     def output(self) -> Any:
         """Set it in a `with` block, which has no return value to stand for it."""
-        return self._trajectory.output
+        return self._output_holder.output
 
     @output.setter
     def output(self, value: Any) -> None:
-        self._trajectory.output = value
+        self._output_holder.output = value
 
 
 def current() -> Current:

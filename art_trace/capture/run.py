@@ -66,6 +66,10 @@ class Run:
         if (scope := self._close(error)) and self._task.reward:
             await score_async(scope, self._task.reward)
 
+    def abandon(self) -> None:
+        if self._owned is not None and not self._owned.closed:
+            self._close(GeneratorExit())
+
     def _enter(self, frame: Frame) -> Frame:
         if frame.untraced or frame.unsampled:
             return frame

@@ -25,6 +25,7 @@ _HARMLESS = re.compile(
     r"|stop|eos|bos|pad|unk|sep|mask|special|start|end|first|last|next|page|per|max|min"
 )
 _PROVIDER_KEY = re.compile(r"sk-(?<![\w-]sk-)(?=[\w-]{0,60}\d)[\w-]{20,}", re.ASCII)
+_ESCAPED_IN_JSON = re.compile(r'["\\]|[^ -~]')
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]{0,256}:)[^/\s@]{1,256}(?=@)")
 _URL_PARAMETER = re.compile(r"([?&]([\w-]{1,64})=)[^&#\s'\"]+")
 
@@ -87,8 +88,9 @@ class Secrets:
             except ValueError:
                 return
 
-    def may_be_in(self, text: str) -> bool:
-        return any(value in text for value in self._values) or _has_provider_key(text)
+    def may_be_in(self, json_text: str) -> bool:
+        found = (value in json_text or _ESCAPED_IN_JSON.search(value) for value in self._values)
+        return any(found) or _has_provider_key(json_text)
 
     def scrub(self, text: str) -> str:
         for value in self._values:

@@ -21,7 +21,7 @@ from typing import Any
 from art_trace.capture.secrets import MASK, Secrets, is_distinctive, secrecy
 
 _MAX_DEPTH = 40
-_MAX_VALUES = 200_000
+_MAX_VALUES = 50_000
 _MAX_BYTES = 1 << 20
 _PRINTABLE_MODULES = ("datetime", "decimal", "fractions", "ipaddress", "uuid")
 _ARRAY_MODULES = ("numpy", "torch")
@@ -55,53 +55,51 @@ class Snapshot:
 
     def of_named(self, name: str, value: object, *, is_argument: bool = False) -> Any:
         level = secrecy(name)
-        if level is None or value is None or isinstance(value, bool):
-            return self.of(value)
-        if isinstance(value, bytes):
-            value = value.decode("utf-8", "replace")
+        converted = self.of(value)
+        if level is None or converted is None or isinstance(converted, bool):
+            return converted
         if level == "certain":
-            self._remember(value)
+            self._remember(converted)
             return MASK
         # Inside data, {"key": "colour"} is too common to mask on the name alone.
-        if isinstance(value, str) and (is_argument or is_distinctive(value)):
-            self._remember(value)
+        if isinstance(converted, str) and (is_argument or is_distinctive(converted)):
+            self._remember(converted)
             self.stable = False
             return MASK
-        return self.of(value)
+        return converted
 
     def _remember(self, value: object) -> None:
-        for item in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(item, str):
-                self._secrets.add(item)
-        if isinstance(value, dict):
-            self.of(value)
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, str) and not item.startswith("<"):
+                self._secrets.add(item.removeprefix("Bearer "))
 
     def _stand_in(self, what: str) -> str:
         self.stable = False
         return f"<{what}>"
 
     def _convert(self, value: Any) -> Any:
+        # Not `isinstance`, which asks the value for its class and so wakes lazy proxies.
         kind = type(value)
         package = kind.__module__.partition(".")[0]
-        if isinstance(value, enum.Enum):
+        if issubclass(kind, enum.Enum):
             return self.of(value.value)
-        if isinstance(value, str):
+        if issubclass(kind, str):
             return str.__str__(value)
-        if isinstance(value, int):
+        if issubclass(kind, int):
             return int(value) if value.bit_length() <= 1024 else hex(value)
-        if isinstance(value, float):
+        if issubclass(kind, float):
             return float(value) if math.isfinite(value) else str(float(value))
-        if isinstance(value, bytes | bytearray | memoryview):
+        if issubclass(kind, bytes | bytearray | memoryview):
             return _bytes_as_text(bytes(value))
-        if isinstance(value, dict | MappingProxyType) or _is_standard_mapping(value):
+        if issubclass(kind, dict | MappingProxyType) or _is_standard_mapping(kind):
             return self._object(value.items())
-        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        if issubclass(kind, tuple) and hasattr(kind, "_fields"):
             return self._object(zip(kind._fields, value, strict=False))
-        if isinstance(value, list | tuple | deque | range):
+        if issubclass(kind, list | tuple | deque | range):
             return self._array(value)
-        if isinstance(value, set | frozenset):
+        if issubclass(kind, set | frozenset):
             return sorted(self._array(value), key=lambda item: json.dumps(item, sort_keys=True))
-        if isinstance(value, PurePath | complex) or package in _PRINTABLE_MODULES:
+        if issubclass(kind, PurePath | complex) or package in _PRINTABLE_MODULES:
             return value.isoformat() if hasattr(kind, "isoformat") else str(value)
         if package in _ARRAY_MODULES and math.prod(value.shape) <= self._budget:
             return self.of(value.tolist())
@@ -128,10 +126,10 @@ class Snapshot:
         return converted
 
 
-def _is_standard_mapping(value: object) -> bool:
+def _is_standard_mapping(kind: type) -> bool:
     """Other mappings may be views of a database, or the environment."""
-    bases = (base.__module__ for base in type(value).__mro__)
-    return isinstance(value, Mapping) and "collections" in bases
+    bases = (base.__module__ for base in kind.__mro__)
+    return issubclass(kind, Mapping) and "collections" in bases
 
 
 def _public_fields(value: Any) -> list[tuple[str, object]] | None:
@@ -144,7 +142,7 @@ def _public_fields(value: Any) -> list[tuple[str, object]] | None:
         fields = [(name, getattr(value, name, None)) for name in shown]
     elif hasattr(kind, "__pydantic_fields__"):
         fields = [*vars(value).items(), *(value.__pydantic_extra__ or {}).items()]
-    elif isinstance(value, SimpleNamespace):
+    elif issubclass(kind, SimpleNamespace):
         fields = list(vars(value).items())
     else:
         return None

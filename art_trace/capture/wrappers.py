@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from art_trace.capture.run import Run
 
 Function = Callable[..., Any]
 Start = Callable[[tuple[Any, ...], dict[str, Any]], Run]
+
+_LAZY_TYPES = (CoroutineType, GeneratorType, AsyncGeneratorType)
+_MAX_ITEMS = 100_000
+"""How many yielded items are kept as the output; a generator may never end."""
 
 
 def wrap(fn: Function, start: Start) -> Function:
@@ -36,17 +42,26 @@ def _plain(fn: Function, start: Start) -> Function:
             run.finish(error)
             raise
         # Another decorator may hide the function's kind; its work is then still to come.
-        if inspect.iscoroutine(result):
-            return _await(run, lambda: result)
-        if inspect.isgenerator(result):
-            return _iterate(run, lambda: result)
-        if inspect.isasyncgen(result):
-            return _async_generator(lambda: result, lambda *_: run)()
+        if type(result) in _LAZY_TYPES and run.scope is not None:
+            return _follow(run, result)
         run.set_output(result)
         run.finish()
         return result
 
     return wrapper
+
+
+def _follow(run: Run, lazy: Any) -> Any:
+    followed: Any
+    if isinstance(lazy, CoroutineType):
+        followed = _await(run, lambda: lazy)
+    elif isinstance(lazy, GeneratorType):
+        followed = _iterate(run, lambda: lazy)
+    else:
+        followed = _async_generator(lambda: lazy, lambda *_: run)()
+    # If it is dropped unstarted, none of its own code runs to end the trajectory.
+    weakref.finalize(followed, run.abandon)
+    return followed
 
 
 def _coroutine(fn: Function, start: Start) -> Function:
@@ -86,7 +101,7 @@ def _iterate(run: Run, call: Callable[[], Generator[Any, Any, Any]]) -> Generato
         while True:
             with run:
                 item = resume(message)
-            if run.owns_trajectory:
+            if run.owns_trajectory and len(items) < _MAX_ITEMS:
                 items.append(item)
             try:
                 resume, message = inner.send, (yield item)
@@ -118,7 +133,7 @@ def _async_generator(fn: Function, start: Start) -> Function:
             while True:
                 with run:
                     item = await resume(message)
-                if run.owns_trajectory:
+                if run.owns_trajectory and len(items) < _MAX_ITEMS:
                     items.append(item)
                 try:
                     resume, message = inner.asend, (yield item)

@@ -49,7 +49,9 @@ class Accumulator:
 
 def _total(value: object) -> object:
     if isinstance(value, _Pieces):
-        return "".join(value)
+        # A server that counts in UTF-16 can put the halves of a character in two fragments.
+        units = "".join(value).encode("utf-16-le", "surrogatepass")
+        return units.decode("utf-16-le", "surrogatepass")
     if isinstance(value, Accumulator):
         return value.total()
     return list(value) if isinstance(value, list) else value

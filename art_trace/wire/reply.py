@@ -72,7 +72,7 @@ class ReplyReader:
             call.status, call.error = "error", error
         elif self._is_whole(call, body):
             call.status, call.error = "ok", None
-        elif at_end and not self._is_stream and not (body and "status" in body):
+        elif at_end and not self._is_stream and call.reply is None and "status" not in (body or {}):
             call.status, call.error = "error", f"not a reply: {raw.decode('utf-8', 'replace')}"
         else:
             call.status, call.error = "incomplete", None

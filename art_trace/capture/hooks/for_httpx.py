@@ -85,7 +85,7 @@ def patch(httpx: Any) -> None:
                 response = send_sync(client, request)
             else:
                 response = send_sync(*_to_policy(httpx, httpx.Client, plan.detour, request))
-        return _watch(response, plan.exchange, sync_tee)
+        return _watch(request, response, plan.exchange, sync_tee)
 
     @functools.wraps(send_async)
     async def hooked_async(client: Any, request: Any) -> Any:
@@ -98,7 +98,7 @@ def patch(httpx: Any) -> None:
             else:
                 routed = _to_policy(httpx, httpx.AsyncClient, plan.detour, request)
                 response = await send_async(*routed)
-        return _watch(response, plan.exchange, async_tee)
+        return _watch(request, response, plan.exchange, async_tee)
 
     httpx.Client._send_single_request = hooked_sync
     httpx.AsyncClient._send_single_request = hooked_async
@@ -131,7 +131,9 @@ def _to_policy(httpx: Any, client_type: Any, detour: Detour, request: Any) -> tu
     return client, routed
 
 
-def _watch(response: Any, exchange: Exchange | None, tee: type) -> Any:
+def _watch(request: Any, response: Any, exchange: Exchange | None, tee: type) -> Any:
+    # SDKs read their own options back from this request, so it cannot be the re-routed one.
+    response.request = request
     if exchange is None:
         return response
     exchange.on_headers(response.status_code, response.headers)

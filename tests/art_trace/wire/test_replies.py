@@ -1,0 +1,205 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from art_trace.records import Call, Choice
+from art_trace.wire.reply import ReplyReader
+from tests.provider import ENCODERS, Answer, as_body, as_event
+
+every_api = pytest.mark.parametrize("api", ENCODERS)
+RICH = Answer("Zü☃𝄞\n\x00", [("f", '{"a": "é"}'), ("g", "{}")], reasoning="Hm…")
+SAMPLE = {
+    "prompt_token_ids": [1, 2],
+    "policy_version": 0,
+    "sampling": {"temperature": 0.7},
+    "choices": [{"token_ids": [3], "logprobs": [-0.5]}, {"token_ids": [4], "logprobs": [-1]}],
+}
+
+
+def read(api, chunks, status=200, at_end=True):
+    reader, call = ReplyReader(api, status), Call(id="c", api=api, started_at=0)
+    for chunk in chunks:
+        reader.feed(chunk)
+    reader.fill(call, at_end=at_end)
+    return call
+
+
+def encode(api, answer):
+    body, events = ENCODERS[api](answer, "k")
+    return as_body(body), [as_event(event) for event in events]
+
+
+def chat_events(*choices):
+    return [as_event({"choices": [choice]}) for choice in choices]
+
+
+@every_api
+def test_every_api_gives_the_same_reply(api):
+    call = read(api, [encode(api, RICH)[0]])
+    calls = [
+        {"id": f"call_k_{n}", "type": "function", "function": {"name": name, "arguments": text}}
+        for n, (name, text) in enumerate(RICH.tool_calls)
+    ]
+    expected = {"role": "assistant", "content": RICH.text, "reasoning_content": "Hm…"}
+    assert call.reply == {**expected, "tool_calls": calls}
+    assert (call.status, call.finish_reason) == ("ok", "tool_calls")
+    assert call.response_id.endswith("k")
+    assert (call.usage["prompt_tokens"], call.usage["total_tokens"]) == (9, 13)
+
+
+@every_api
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
+def test_a_stream_split_at_every_byte_boundary_gives_the_unstreamed_record(api, newline):
+    body, events = encode(api, RICH)
+    data = (b"\xef\xbb\xbf: ping\n\n" + b"".join(events)).replace(b"\n", newline)
+    expected = read(api, [body])
+    assert read(api, [data[at : at + 1] for at in range(len(data))]) == expected
+    if newline == b"\r\n":
+        for at in range(len(data)):
+            assert read(api, [data[:at], data[at:]]) == expected
+
+
+texts = st.text(
+    st.characters(exclude_categories=()) | st.sampled_from("\x00\ud83d\n\r"), max_size=12
+)
+arguments = st.dictionaries(st.text("abü", max_size=3), st.integers() | st.text(max_size=5))
+tool_calls = st.lists(st.tuples(st.just("f"), arguments.map(json.dumps)), max_size=3)
+answers = st.builds(Answer, texts, tool_calls, texts)
+
+
+@every_api
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(answers, st.integers(1, 40))
+def test_any_reply_reads_the_same_streamed_and_not(api, answer, size):
+    body, events = encode(api, answer)
+    expected = read(api, [body])
+    assert expected.status == "ok"
+    for data in (body, b"".join(events)):
+        for step in (1, size):
+            assert read(api, [data[at : at + step] for at in range(0, len(data), step)]) == expected
+
+
+@every_api
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_policys_sample_is_read(api, streamed):
+    body, events = encode(api, Answer("hi", extra={"art_sample": SAMPLE}))
+    call = read(api, events if streamed else [body])
+    assert (call.prompt_token_ids, call.token_ids, call.logprobs) == ([1, 2], [3], [-0.5])
+    assert (call.policy_version, call.sampling) == (0, {"temperature": 0.7})
+
+
+def test_further_choices_get_their_own_tokens():
+    events = chat_events(
+        {"index": 1, "delta": {"content": "b"}},
+        {"index": 0, "delta": {"content": "a"}, "finish_reason": "stop"},
+    )
+    assert read("chat", events, at_end=False).status == "incomplete"
+    last = {"choices": [{"index": 1, "finish_reason": "length"}], "art_sample": SAMPLE}
+    call = read("chat", [*events, as_event(last)], at_end=False)
+    assert (call.status, call.reply["content"], call.token_ids) == ("ok", "a", [3])
+    reply = {"role": "assistant", "content": "b"}
+    other = Choice(reply=reply, finish_reason="length", token_ids=[4], logprobs=[-1.0])
+    assert call.other_choices == [other]
+
+
+def test_vllm_token_ids_and_openai_logprobs_are_the_same_streamed_and_not():
+    def tokens(*ids):
+        return {"token_ids": ids, "logprobs": {"content": [{"logprob": -n / 8} for n in ids]}}
+
+    choice = {"message": {"content": "ab"}, "finish_reason": "stop", **tokens(5, 6)}
+    whole = read("chat", [as_body({"prompt_token_ids": [1], "choices": [choice]})])
+    events = [
+        as_event({"prompt_token_ids": [1], "choices": []}),
+        *chat_events(
+            {"delta": {"content": "a"}, **tokens(5)},
+            {"delta": {"content": "b"}, "finish_reason": "stop", **tokens(6)},
+        ),
+    ]
+    assert (whole.prompt_token_ids, whole.token_ids) == ([1], [5, 6])
+    assert whole.logprobs == [-0.625, -0.75]
+    assert read("chat", events) == whole
+
+
+def test_parallel_tool_calls_without_indexes_stay_apart():
+    def fragment(**call):
+        return {"delta": {"role": "assistant", "tool_calls": [call]}}
+
+    events = chat_events(
+        fragment(id="a", function={"name": "f", "arguments": "{"}),
+        fragment(id="a", function={"name": "f", "arguments": "}"}),
+        fragment(id="b", function={"name": "g", "arguments": "[]"}),
+    )
+    reply = read("chat", [*events, as_event("[DONE]")]).reply
+    functions = [tuple(call["function"].values()) for call in reply["tool_calls"]]
+    assert (reply["role"], functions) == ("assistant", [("f", "{}"), ("g", "[]")])
+
+
+def test_a_character_split_between_two_deltas_is_put_together():
+    halves = chat_events({"delta": {"content": "\ud83d"}}, {"delta": {"content": "\ude00"}})
+    assert read("chat", halves).reply["content"] == "\U0001f600"
+
+
+@every_api
+@pytest.mark.parametrize("at_end", [False, True])
+def test_a_stream_that_stops_early_is_incomplete_and_keeps_its_text(api, at_end):
+    _, events = encode(api, Answer("12345678"))
+    last = next(n for n, event in enumerate(events) if b"12345" in event)
+    call = read(api, events[: last + 1], at_end=at_end)
+    assert (call.status, call.reply["content"], call.finish_reason) == ("incomplete", "12345", None)
+
+
+@pytest.mark.parametrize(
+    ("api", "event"),
+    [
+        ("chat", {"error": {"message": "busy"}}),
+        ("messages", {"type": "error", "error": {"message": "busy"}}),
+        ("responses", {"type": "error", "message": "busy"}),
+        ("responses", {"type": "response.failed", "response": {"error": {"message": "busy"}}}),
+    ],
+)
+def test_an_error_inside_a_stream_is_an_error(api, event):
+    call = read(api, [*encode(api, Answer("hello"))[1][:2], as_event(event)])
+    assert (call.status, call.error) == ("error", "busy")
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "error"),
+    [
+        (429, b'{"error": {"message": "slow down"}}', "HTTP 429: slow down"),
+        (502, b"<h1>Bad gateway</h1>", "HTTP 502: <h1>Bad gateway</h1>"),
+        (500, b"", "HTTP 500"),
+        (200, b'{"error": "no credit"}', "no credit"),
+        (200, b"<html>", "not a reply: <html>"),
+    ],
+)
+def test_a_failed_response_is_an_error(status, body, error):
+    call = read("chat", [body], status)
+    assert (call.status, call.error, call.reply) == ("error", error, None)
+
+
+@pytest.mark.parametrize(
+    ("api", "body"),
+    [
+        ("chat", {"choices": [{"message": {"content": "a"}, "finish_reason": "abort"}]}),
+        ("responses", {"status": "queued", "output": []}),
+    ],
+)
+def test_an_aborted_or_background_reply_was_not_delivered(api, body):
+    assert read(api, [as_body(body)]).status == "incomplete"
+
+
+@pytest.mark.parametrize(
+    ("api", "extra"),
+    [
+        ("messages", {"stop_reason": "max_tokens"}),
+        (
+            "responses",
+            {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}},
+        ),
+    ],
+)
+def test_a_reply_cut_by_its_token_limit_was_delivered(api, extra):
+    call = read(api, [encode(api, Answer("a", extra=extra))[0]])
+    assert (call.status, call.finish_reason) == ("ok", "length")
