@@ -106,6 +106,6 @@ def _explained(store: Path) -> Iterator[None]:
     except duckdb.Error as error:
         raise database.explain(store, error) from error
     except RuntimeError as error:
-        if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):
+        if str(error) == "Query interrupted":
             raise KeyboardInterrupt from None  # DuckDB's wrapping of Ctrl-C during a query.
         raise

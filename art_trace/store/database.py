@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import duckdb
@@ -25,7 +25,7 @@ _WRITABLE = "ROW_GROUP_SIZE 2048"
 @contextmanager
 def connect(store: Path, *, read_only: bool) -> Iterator[DuckDBPyConnection]:
     """Open the database. The caller has its turn, for DuckDB admits one process at a time."""
-    with closing(_new_connection(store)) as db:
+    with _connection(store) as db:
         _attach(db, store / folder.DATABASE, "store", "READ_ONLY" if read_only else _WRITABLE)
         db.execute("USE store")
         if read_only:
@@ -36,7 +36,7 @@ def connect(store: Path, *, read_only: bool) -> Iterator[DuckDBPyConnection]:
 @contextmanager
 def connect_empty(store: Path) -> Iterator[DuckDBPyConnection]:
     """The views of a store that does not exist yet, in memory."""
-    with closing(_new_connection(store)) as db:
+    with _connection(store) as db:
         schema.migrate(db, 0)
         db.execute("SET temp_directory = ''")
         _confine(db)
@@ -45,7 +45,7 @@ def connect_empty(store: Path) -> Iterator[DuckDBPyConnection]:
 
 def create(store: Path) -> None:
     (store / f"{folder.DATABASE}.wal").unlink(missing_ok=True)  # Of a database since deleted.
-    with closing(_new_connection(store)) as db, replacement(db, store) as name:
+    with _connection(store) as db, replacement(db, store) as name:
         db.execute(f"USE {name}")
         schema.migrate(db, 0)
         db.execute("USE memory")
@@ -91,7 +91,8 @@ def explain(store: Path, error: duckdb.Error) -> StoreError:
     return StoreError(f"Cannot use {file}: {message.rstrip('.')}. {fix}")
 
 
-def _new_connection(store: Path) -> DuckDBPyConnection:
+@contextmanager
+def _connection(store: Path) -> Iterator[DuckDBPyConnection]:
     db = duckdb.connect(
         config={
             "autoinstall_known_extensions": False,
@@ -100,11 +101,19 @@ def _new_connection(store: Path) -> DuckDBPyConnection:
             "temp_directory": str(store / folder.SCRATCH),
         }
     )
-    db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-    return db
+    try:
+        db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+        yield db
+    except BaseException:
+        db.interrupt()  # After Ctrl-C DuckDB's own threads work on, and closing would wait for them.
+        raise
+    finally:
+        db.close()
 
 
 def _attach(db: DuckDBPyConnection, file: Path, name: str, options: str) -> None:
+    if "?" in str(file):  # DuckDB takes it for a URL's query, and misplaces its write-ahead log.
+        raise StoreError(f"DuckDB cannot use a path with '?' in it. Move {file.parent} elsewhere.")
     quoted = str(file).replace("'", "''")
     db.execute(f"ATTACH '{quoted}' AS {name} (TYPE duckdb, {options})")
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import re
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -36,7 +38,7 @@ def run(
     try:
         query.encode()
         _check_only_reads(db, query, subject)
-        return _fetch(db.sql(query, params=params or None))
+        return _interruptibly(db, lambda: _fetch(db.sql(query, params=params or None)))
     except UnicodeEncodeError:
         raise StoreError(f"{subject} is not valid Unicode.") from None
     except RecursionError:
@@ -71,6 +73,29 @@ def _check_only_reads(db: DuckDBPyConnection, query: str, subject: str) -> None:
             f"{subject} must only read: use SELECT, DESCRIBE, SHOW, SUMMARIZE or EXPLAIN. "
             "To delete trajectories, use `art-trace rm`."
         )
+
+
+def _interruptibly(db: DuckDBPyConnection, work: Callable[[], Result]) -> Result:
+    """Work in another thread, because DuckDB may not notice Ctrl-C until a query is over."""
+    outcome: Future[Result] = Future()
+
+    def settle() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=settle, name="art-trace-query", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # The interpreter is shutting down.
+        return work()
+    try:
+        return outcome.result()
+    finally:
+        while not outcome.done():
+            db.interrupt()
+            thread.join(0.05)
 
 
 def _fetch(relation: duckdb.DuckDBPyRelation) -> Result:

@@ -1,5 +1,5 @@
--- Whatever is costly joins on its own GROUP BY key. DuckDB drops such a join when a query uses none
--- of its columns, and passes a filter on id or trajectory_id down into it.
+-- A call's content joins on (trajectory_id, id), even where a plain join would do, so that DuckDB
+-- passes a filter on either column down to it. It reads no content that a query does not select.
 
 CREATE OR REPLACE VIEW internal.call_messages AS
 WITH whole AS (
@@ -15,7 +15,7 @@ WITH whole AS (
     SELECT trajectory_id, id, place, unnest(items) AS text_id, generate_subscripts(items, 1) AS n
     FROM pieces
 )
-SELECT l.trajectory_id, l.id, string_agg(t.body, ',' ORDER BY l.place, l.n) AS bodies
+SELECT l.trajectory_id, l.id, list({'place': l.place, 'n': l.n, 'body': t.body}) AS items
 FROM listed l JOIN internal.texts t ON t.id = l.text_id
 GROUP BY ALL;
 
@@ -38,7 +38,10 @@ SELECT
     c.model,
     c.status,
     c.error,
-    concat('[', history.bodies, ']')::JSON AS messages,
+    -- Sorting here rather than in the aggregate takes a quarter of the time.
+    concat(
+        '[', list_aggregate([m.body FOR m IN list_sort(history.items)], 'string_agg', ','), ']'
+    )::JSON AS messages,
     reply.body::JSON AS reply,
     tools.body::JSON AS tools,
     params.body::JSON AS params,
