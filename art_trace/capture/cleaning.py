@@ -67,10 +67,14 @@ def edit_call(call: Call, edit: Edit, *, request_too: bool) -> Call:
         clean.messages, clean.tools = edited(call.messages), edited(call.tools)
         clean.params = edited(call.params)
     if _text_of(clean) != _text_of(call):
-        clean.prompt_token_ids = clean.token_ids = clean.logprobs = clean.sampling = None
-        for other in clean.other_choices:
-            other.token_ids = other.logprobs = None
+        drop_tokens(clean)
     return clean
+
+
+def drop_tokens(call: Call) -> None:
+    call.prompt_token_ids = call.token_ids = call.logprobs = call.sampling = None
+    for other in call.other_choices:
+        other.token_ids = other.logprobs = None
 
 
 def _text_of(call: Call) -> object:

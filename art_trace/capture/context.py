@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,13 +13,23 @@ if TYPE_CHECKING:
     from art_trace.capture.scope import Scope
 
 
+class Unsampled:
+    """Marks a trajectory that is not being recorded, so that nested ones do not open either."""
+
+    closed = False
+
+
 class Frame(NamedTuple):
     scope: Scope | None = None
     untraced: bool = False
-    unsampled: bool = False
-    """Inside a trajectory that is not being recorded, so nested ones must not open either."""
+    unsampled: Unsampled | None = None
     borrowed: bool = False
     """Inherited by a bare thread, which may outlive the trajectory and go on to serve others."""
+
+    @property
+    def is_open(self) -> bool:
+        trajectory = self.scope or self.unsampled
+        return trajectory is not None and not trajectory.closed
 
 
 OUTSIDE = Frame()
@@ -33,24 +43,33 @@ def current_frame() -> Frame:
     return frame
 
 
-def swap_frame(frame: Frame) -> Frame:
-    """Make `frame` current and return the one it replaced.
-
-    A token is no use here, since a generator can be entered in one context and left in another.
-    """
+def enter_frame(frame: Frame) -> Callable[[], Frame]:
+    """Make `frame` current. The returned function undoes that, and returns the frame it found."""
     previous = _frame.get()
-    _frame.set(frame)
-    return previous
+    token = _frame.set(frame)
+
+    def leave() -> Frame:
+        last = _frame.get()
+        try:
+            _frame.reset(token)
+        except ValueError:
+            # Another context: a generator has moved there, or the garbage collector is closing a
+            # coroutine in the middle of unrelated code, whose frame is not ours to change.
+            if last is frame:
+                _frame.set(previous)
+        return last
+
+    return leave
 
 
 @contextmanager
 def untraced() -> Iterator[None]:
     """Calls made in this block are neither recorded nor re-routed."""
-    previous = swap_frame(current_frame()._replace(untraced=True))
+    leave = enter_frame(current_frame()._replace(untraced=True))
     try:
         yield
     finally:
-        swap_frame(previous)
+        leave()
 
 
 def caller_id() -> tuple[int, int]:

@@ -7,7 +7,6 @@ import re
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Concatenate, ParamSpec
 
 from art_trace.capture.notices import describe, warn_once
@@ -139,4 +138,4 @@ class Exchange:
         # History that came from an earlier call is not in this body, so it cannot be searched.
         has_history = "previous_response_id" in self.call.params
         text = None if has_history else self.body.decode("utf-8", "replace")
-        self._scope.recorder.write_call(replace(self.call), text)
+        self._scope.recorder.write_call(self.call, text)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import TracebackType
+from typing import Any
 from urllib.parse import quote
 
 from art_trace.capture.context import current_frame
@@ -59,7 +61,8 @@ class Interception:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self.is_sending = False
-        _outer.reset(self._token)
+        with suppress(ValueError):  # The garbage collector closes coroutines in any context.
+            _outer.reset(self._token)
         if error is not None and self.exchange is not None:
             self.exchange.on_error(error)
 
@@ -74,8 +77,11 @@ def is_watching() -> bool:
     return not frame.untraced and (frame.scope is not None or settings.route is not None)
 
 
-def may_be_model_call(method: str | None, path: str) -> bool:
-    return method == "POST" and api_at(path) is not None
+def may_be_model_call(method: str | None, path: str, headers: Mapping[str, Any]) -> bool:
+    """Whether the body is worth reading. Mail and chat services take uploads at `/messages`."""
+    if method != "POST" or api_at(path) is None:
+        return False
+    return "multipart/" not in str(headers.get("content-type", ""))
 
 
 def intercept(request: Request) -> Interception | None:

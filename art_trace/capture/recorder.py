@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from art_trace.capture.cleaning import edit_call, edit_text, without_named_secrets
+from art_trace.capture.cleaning import drop_tokens, edit_call, edit_text, without_named_secrets
 from art_trace.capture.context import untraced
 from art_trace.capture.notices import describe, warn_once
 from art_trace.capture.secrets import Secrets
@@ -73,6 +73,9 @@ class Recorder:
             clean = edit_call(call, self.secrets.scrub, request_too=suspect)
         else:
             clean = edit_call(call, lambda t: self._redact(self.secrets.scrub(t)), request_too=True)
+            if call.params.get("previous_response_id"):
+                # Its history may have come from the store, where the altering is already done.
+                drop_tokens(clean)
         clean.error = self._clean_error(call.error)
         return clean
 

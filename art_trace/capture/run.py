@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from art_trace.capture import hooks
-from art_trace.capture.context import Frame, current_frame, swap_frame
+from art_trace.capture.context import Frame, Unsampled, current_frame, enter_frame
 from art_trace.capture.groups import Arguments, group_id
 from art_trace.capture.notices import describe, warn_once
 from art_trace.capture.recorder import Recorder
@@ -37,6 +37,7 @@ class Run:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._owned: Scope | None = None
+        self._unsampled: Unsampled | None = None
         self._frame = current_frame()
         try:
             self._frame = self._enter(self._frame)
@@ -45,14 +46,18 @@ class Run:
         self.scope = self._frame.scope
 
     def __enter__(self) -> None:
-        self._outside = swap_frame(self._frame)
+        self._leave = enter_frame(self._frame)
 
     def __exit__(self, *exception: object) -> None:
-        self._frame = swap_frame(self._outside)
+        self._frame = self._leave()
 
     @property
     def owns_trajectory(self) -> bool:
         return self._owned is not None
+
+    @property
+    def is_in_trajectory(self) -> bool:
+        return self._frame.is_open
 
     def set_output(self, output: object) -> None:
         if self._owned is not None:
@@ -67,26 +72,27 @@ class Run:
             await score_async(scope, self._task.reward)
 
     def abandon(self) -> None:
-        if self._owned is not None and not self._owned.closed:
+        if self._owned is None or not self._owned.closed:
             self._close(GeneratorExit())
 
     def _enter(self, frame: Frame) -> Frame:
-        if frame.untraced or frame.unsampled:
+        if frame.untraced:
             return frame
-        if frame.scope is not None and not frame.scope.closed:
+        if frame.is_open:
             self._join(frame.scope)
             return frame
         if settings.route is not None:
             return frame
         trajectory = Trajectory(name=self._task.name, metadata=dict(self._task.metadata))
         if not should_record(trajectory.id):
-            return Frame(unsampled=True)
+            self._unsampled = Unsampled()
+            return Frame(unsampled=self._unsampled)
         hooks.install()
         self._owned = self._open(trajectory)
         return Frame(self._owned)
 
-    def _join(self, scope: Scope) -> None:
-        if not scope.awaits_agent:
+    def _join(self, scope: Scope | None) -> None:
+        if scope is None or not scope.awaits_agent:
             return
         scope.awaits_agent = False
         scope.scorer = self._task.reward
@@ -125,6 +131,8 @@ class Run:
 
     def _close(self, error: BaseException | None) -> Scope | None:
         """End the trajectory, and return its scope if it is one to score."""
+        if self._unsampled is not None:
+            self._unsampled.closed = True
         scope = self._owned
         if scope is None:
             return None

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 
-from art_trace.capture.context import Frame, swap_frame
+from art_trace.capture.context import Frame, enter_frame
 from art_trace.capture.notices import describe, warn_once
 from art_trace.capture.rewards import BadReward, checked_reward, function_name
 from art_trace.capture.scope import Scope
@@ -28,7 +28,7 @@ async def score_async(scope: Scope, scorer: RewardFunction) -> None:
 
 @contextmanager
 def _scoring(scope: Scope, scorer: RewardFunction) -> Iterator[None]:
-    previous = swap_frame(Frame(scope, untraced=True))
+    leave = enter_frame(Frame(scope, untraced=True))
     try:
         yield
     except Exception as error:
@@ -40,7 +40,7 @@ def _scoring(scope: Scope, scorer: RewardFunction) -> Iterator[None]:
             ("scorer", name, type(error).__name__), f"{problem}. The trajectory is left unscored."
         )
     finally:
-        swap_frame(previous)
+        leave()
 
 
 def _keep(scope: Scope, scorer: RewardFunction, value: object) -> None:

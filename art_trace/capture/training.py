@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from art_trace.capture import hooks
-from art_trace.capture.context import Frame, swap_frame
+from art_trace.capture.context import Frame, enter_frame
 from art_trace.capture.groups import Arguments
 from art_trace.capture.recorder import Recorder
 from art_trace.capture.scope import Scope
@@ -41,9 +41,9 @@ class Rollout:
     def __enter__(self) -> Rollout:
         hooks.install()
         self._scope.open(Arguments.of(self.trajectory.input, self._scope.recorder.secrets))
-        self._outside = swap_frame(Frame(self._scope))
+        self._leave = enter_frame(Frame(self._scope))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        swap_frame(self._outside)
+        self._leave()
         self._scope.close(error)

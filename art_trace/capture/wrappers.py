@@ -42,7 +42,7 @@ def _plain(fn: Function, start: Start) -> Function:
             run.finish(error)
             raise
         # Another decorator may hide the function's kind; its work is then still to come.
-        if type(result) in _LAZY_TYPES and run.scope is not None:
+        if type(result) in _LAZY_TYPES and run.is_in_trajectory:
             return _follow(run, result)
         run.set_output(result)
         run.finish()

@@ -19,6 +19,8 @@ from art_trace.wire.shapes import (
     without,
 )
 
+_STREAM_FIELDS = ("id", "usage", "prompt_token_ids")
+
 
 def parse_request(body: Json) -> Call:
     """Read a request. Parts with the wrong shape are left out; nothing raises."""
@@ -65,11 +67,15 @@ class _StreamedChoice:
 
     def add(self, choice: Json) -> None:
         delta = as_object(choice.get("delta"))
-        self.message.add(without(delta, "tool_calls"))
-        self.tokens.add(without(choice, "delta", "index", "finish_reason"))
-        self.finish_reason = as_text(choice.get("finish_reason")) or self.finish_reason
-        for fragment in as_objects(delta.get("tool_calls")):
-            self._tool_call_for(fragment).add(fragment)
+        if "tool_calls" in delta:
+            for fragment in as_objects(delta["tool_calls"]):
+                self._tool_call_for(fragment).add(fragment)
+            delta = without(delta, "tool_calls")
+        self.message.add(delta)
+        if choice.get("logprobs") or "token_ids" in choice or "prompt_token_ids" in choice:
+            self.tokens.add(without(choice, "delta", "index"))
+        if finish_reason := choice.get("finish_reason"):
+            self.finish_reason = as_text(finish_reason)
 
     def _tool_call_for(self, fragment: Json) -> Accumulator:
         index, call_id = as_index(fragment.get("index")), as_text(fragment.get("id"))
@@ -105,7 +111,9 @@ class Stream:
         return bool(self._choices) and all(c.finish_reason for c in self._choices.values())
 
     def add(self, event: Json) -> None:
-        self._fields.update({key: value for key, value in event.items() if value})
+        for key in _STREAM_FIELDS:
+            if value := event.get(key):
+                self._fields[key] = value
         for choice in as_objects(event.get("choices")):
             index = as_index(choice.get("index"))
             if index not in self._choices:

@@ -21,6 +21,9 @@ _EMPTY: tuple[object, ...] = (None, "", [], {})
 def normal_message(message: Json, default_role: str = "user") -> Message:
     role = as_text(message.get("role")) or default_role
     content = message.get("content")
+    # Most of a history is such messages, and every call sends all of it again.
+    if len(message) == 2 and isinstance(content, str) and "role" in message:
+        return {"role": role, "content": content}
     if isinstance(content, list):
         content = _normal_parts(content)
     tool_calls = None

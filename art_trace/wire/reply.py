@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from codecs import BOM_UTF8
+
 from art_trace.records import Api, Call, Choice
 from art_trace.wire.apis import DIALECTS
 from art_trace.wire.shapes import (
@@ -43,9 +45,9 @@ class ReplyReader:
 
     def feed(self, chunk: bytes) -> None:
         if self._is_stream is None:
-            chunk = b"".join([*self._chunks, chunk])
+            chunk = b"".join([*self._chunks, chunk]).removeprefix(BOM_UTF8)
             self._chunks.clear()
-            head = chunk.removeprefix(b"\xef\xbb\xbf").lstrip()
+            head = chunk.lstrip()
             if len(head) >= _SNIFF_BYTES:
                 self._is_stream = head.startswith(_EVENT_STREAM_STARTS)
         if self._is_stream:
@@ -93,7 +95,8 @@ class ReplyReader:
                 self._saw_done = True
             elif (event := parse_object(data)) is not None:
                 self._error = _error_in(event)
-                self._sample = as_object(event.get("art_sample")) or self._sample
+                if "art_sample" in event:
+                    self._sample = as_object(event["art_sample"]) or self._sample
                 self._stream.add(event)
 
 

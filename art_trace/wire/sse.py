@@ -20,25 +20,23 @@ class EventDecoder:
         if self._after_cr and chunk.startswith(b"\n"):
             chunk = chunk[1:]
         self._after_cr = chunk.endswith(b"\r")
-        events: list[bytes] = []
-        for piece in chunk.splitlines(keepends=True):
-            self._partial_line.append(piece)
-            if piece.endswith((b"\n", b"\r")):
-                self._end_line(events)
+        lines = chunk.splitlines()
+        unfinished = lines.pop() if lines and not chunk.endswith((b"\n", b"\r")) else None
+        if lines and self._partial_line:
+            lines[0] = b"".join([*self._partial_line, lines[0]])
+            self._partial_line.clear()
+        if unfinished is not None:
+            self._partial_line.append(unfinished)
+
+        events = []
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data.append(line[5:].removeprefix(b" "))
+            elif not line and self._data:
+                events.append(b"\n".join(self._data))
+                self._data.clear()
         return events
 
     def flush(self) -> list[bytes]:
         """Return the last event of a stream that ended without a blank line."""
-        events: list[bytes] = []
-        self._end_line(events)
-        self._end_line(events)
-        return events
-
-    def _end_line(self, events: list[bytes]) -> None:
-        line = b"".join(self._partial_line).rstrip(b"\r\n").removeprefix(b"\xef\xbb\xbf")
-        self._partial_line.clear()
-        if line.startswith(b"data:"):
-            self._data.append(line[5:].removeprefix(b" "))
-        elif not line and self._data:
-            events.append(b"\n".join(self._data))
-            self._data.clear()
+        return self.feed(b"\r\r")

@@ -37,7 +37,7 @@ async def _middleware(
     request: Any,
     send: Callable[[Any], Awaitable[Any]],
 ) -> Any:
-    if not may_be_model_call(request.method, request.url.path):
+    if not may_be_model_call(request.method, request.url.path, request.headers):
         return await send(request)
     body = request.body if isinstance(request.body, bytes) else await request.body.as_bytes()
     headers = {name.lower(): value for name, value in request.headers.items()}

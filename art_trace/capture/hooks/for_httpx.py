@@ -105,13 +105,17 @@ def patch(httpx: Any) -> None:
 
 
 def _is_candidate(request: Any) -> bool:
-    return is_watching() and may_be_model_call(request.method, request.url.path)
+    return is_watching() and may_be_model_call(request.method, request.url.path, request.headers)
 
 
 def _plan(request: Any, body: bytes) -> Interception | None:
-    raw = request.headers.raw
-    headers = {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in raw}
-    return intercept(Request(str(request.url), request.url.path, headers, body))
+    return intercept(Request(str(request.url), request.url.path, _headers(request), body))
+
+
+def _headers(message: Any) -> dict[str, str]:
+    """A plain dict, since each lookup in httpx's own class is a scan."""
+    raw = message.headers.raw
+    return {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in raw}
 
 
 def _to_policy(httpx: Any, client_type: Any, detour: Detour, request: Any) -> tuple[Any, Any]:
@@ -136,7 +140,7 @@ def _watch(request: Any, response: Any, exchange: Exchange | None, tee: type) ->
     response.request = request
     if exchange is None:
         return response
-    exchange.on_headers(response.status_code, response.headers)
+    exchange.on_headers(response.status_code, _headers(response))
     if hasattr(response, "_content"):
         # Mock and caching transports hand over a body that is already read.
         exchange.on_chunk(response.content, decoded=True)

@@ -18,7 +18,7 @@ def patch(sessions: Any) -> None:
     def send(session: Any, request: Any, **kwargs: Any) -> Any:
         is_candidate = is_watching() and isinstance(request, sessions.PreparedRequest)
         path = urlsplit(request.url).path if is_candidate else ""
-        if not (is_candidate and may_be_model_call(request.method, path)):
+        if not (is_candidate and may_be_model_call(request.method, path, request.headers)):
             return original(session, request, **kwargs)
         headers = {_text(name).lower(): _text(value) for name, value in request.headers.items()}
         plan = intercept(Request(request.url, path, headers, _read_body(request)))

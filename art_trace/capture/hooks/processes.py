@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from art_trace.capture import hooks
-from art_trace.capture.context import Frame, current_frame, swap_frame
+from art_trace.capture.context import Frame, current_frame, enter_frame
 from art_trace.capture.hooks.threads import InFrame, carry_through_submit
 from art_trace.capture.recorder import Recorder
 from art_trace.capture.scope import Scope
@@ -137,7 +137,7 @@ def patch_spawn(spawn: Any) -> None:
         data: dict[str, Any] = original(name)
         sys_module = _Reduced(importlib.import_module, "sys")
         data["art_trace_path"] = _Reduced(setattr, sys_module, "path", list(data["sys_path"]))
-        data["art_trace_frame"] = _Reduced(swap_frame, _pack(current_frame()))
+        data["art_trace_frame"] = _Reduced(enter_frame, _pack(current_frame()))
         return data
 
     spawn.get_preparation_data = get_preparation_data

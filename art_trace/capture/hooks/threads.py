@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from art_trace.capture.context import OUTSIDE, Frame, current_frame, swap_frame
+from art_trace.capture.context import OUTSIDE, Frame, current_frame, enter_frame
 
 
 class InFrame:
@@ -21,11 +21,11 @@ class InFrame:
         self.frame = frame
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        previous = swap_frame(self.frame)
+        leave = enter_frame(self.frame)
         try:
             return self.fn(*args, **kwargs)
         finally:
-            swap_frame(previous)
+            leave()
 
 
 def patch_threading(threading: Any) -> None:
@@ -47,7 +47,7 @@ def _run_in(thread: Any, frame: Frame) -> None:
     def run() -> None:
         # Left in place, this would tie the thread object into a reference cycle.
         vars(thread).pop("run", None)
-        swap_frame(frame)
+        enter_frame(frame)
         original()
 
     thread.run = run

@@ -65,6 +65,32 @@ def test_a_bare_thread_belongs_to_a_trajectory_until_that_ends(provider, store):
     assert [questions(t) for t in store.trajectories()] == [["during"], ["its own"]]
 
 
+def test_a_thread_started_by_an_unsampled_trajectory_records_later_ones(store):
+    art.configure(sample=0)
+    over = threading.Event()
+    with art.trajectory():
+        thread = threading.Thread(target=lambda: over.wait() and art.trajectory(shout)("later"))
+        thread.start()
+    art.configure(sample=1)
+    over.set()
+    thread.join()
+    assert [t.output for t in store.trajectories()] == ["LATER"]
+
+
+def test_a_coroutine_collected_elsewhere_leaves_that_trajectory_alone(provider, store):
+    @art.trajectory
+    async def abandoned():
+        with art.untraced():
+            await asyncio.sleep(0)
+
+    coroutine = abandoned()
+    contextvars.Context().run(coroutine.send, None)
+    with art.trajectory():
+        del coroutine
+        ask(provider.url)
+    assert [(t.status, questions(t)) for t in store.trajectories()] == [("ok", []), ("ok", ["hi"])]
+
+
 def test_a_task_left_running_still_adds_to_its_trajectory(provider, store):
     async def later():
         ask(provider.url, "late")

@@ -67,11 +67,11 @@ def test_credentials_among_the_arguments_are_removed(client, store, monkeypatch)
         return f"used {api_key}"
 
     others = [client, "from-the-environment", "sk-proj-" + "a1" * 12, "pg://u:dsn-pass@db/x"]
-    config = {"db": {"Password": "nested"}, "pairs": [{"key": "colour"}]}
+    config = {"db": {"Password": "nqzd"}, "pairs": [{"key": "colour"}]}
     harmless = {"max_tokens": 5, "keyword": "rain", "sort_key": "date"}
-    agent(*others, api_key="argument-0123", token="short", config=config, **harmless)
+    agent(*others, api_key="argument-0123", token="tqzk", config=config, **harmless)
     assert_absent(
-        store, API_KEY, *others[1:3], "dsn-pass", "argument-0123", "short", "nested", "in-metadata"
+        store, API_KEY, *others[1:3], "dsn-pass", "argument-0123", "tqzk", "nqzd", "in-metadata"
     )
     stored = store.trajectories()[0].input
     assert harmless.items() <= stored.items()
@@ -132,6 +132,15 @@ def test_redact_runs_before_the_journal_and_altered_calls_lose_their_tokens(prov
     assert (t.input, t.output, t.reward) == ({"name": "X"}, {"to": "X"}, 1.0)
     tokens = [(call.prompt_token_ids, call.token_ids, call.logprobs) for call in t.calls]
     assert tokens == [([1], [2], [-1.0]), (None, None, None), (None, None, None)]
+
+
+def test_token_ids_do_not_bring_back_a_redacted_history(client, provider, store):
+    art.configure(redact=lambda text: text.replace("Alice", "X"))
+    provider.script.extend([Answer("Hi"), Answer("Hi", extra={"art_sample": TOKENS})])
+    respond = art.trajectory(client.responses.create)
+    respond(model="m", input="And?", previous_response_id=respond(model="m", input="Alice").id)
+    [call] = store.trajectories()[1].calls
+    assert (call.messages[0]["content"], call.prompt_token_ids) == ("X", None)
 
 
 @pytest.mark.parametrize("redact", [int, lambda text: None])

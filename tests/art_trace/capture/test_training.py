@@ -4,6 +4,7 @@ import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import openai
 import pytest
 
@@ -71,9 +72,10 @@ def test_other_models_embeddings_and_untraced_calls_go_where_they_were_going(pro
     with Rollout(scenario()) as rollout:
         ask(provider.url, "simulator", model="other")
         post("httpx2", f"{provider.url}/embeddings", {"model": "m", "input": "x"})
+        httpx2.post(f"{provider.url}/messages", files={"attachment": b"mail"})
         with art.untraced():
             ask(provider.url, "judge")
-    assert (len(provider.requests), policy.requests) == (3, [])
+    assert (len(provider.requests), policy.requests) == (4, [])
     assert questions(rollout.trajectory) == ["simulator"]
 
 

@@ -53,7 +53,7 @@ def test_every_api_gives_the_same_reply(api):
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
 def test_a_stream_split_at_every_byte_boundary_gives_the_unstreamed_record(api, newline):
     body, events = encode(api, RICH)
-    data = (b"\xef\xbb\xbf: ping\n\n" + b"".join(events)).replace(b"\n", newline)
+    data = (b"\xef\xbb\xbf" + b": ping\n\n".join(events)).replace(b"\n", newline)
     expected = read(api, [body])
     assert read(api, [data[at : at + 1] for at in range(len(data))]) == expected
     if newline == b"\r\n":
@@ -88,6 +88,12 @@ def test_the_policys_sample_is_read(api, streamed):
     call = read(api, events if streamed else [body])
     assert (call.prompt_token_ids, call.token_ids, call.logprobs) == ([1, 2], [3], [-0.5])
     assert (call.policy_version, call.sampling) == (0, {"temperature": 0.7})
+
+
+def test_a_byte_order_mark_and_a_missing_last_newline_lose_no_event():
+    data = b"".join(chat_events({"delta": {"content": "a"}}, {"finish_reason": "stop"}))
+    call = read("chat", [b"\xef", b"\xbb\xbf", data.rstrip()])
+    assert (call.status, call.reply["content"]) == ("ok", "a")
 
 
 def test_further_choices_get_their_own_tokens():
