@@ -34,12 +34,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         note(f"art-trace: {error}")
         return 1
     except BrokenPipeError:
-        # Python flushes again on exit, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_unwritable_output()
         return 128 + signal.SIGPIPE
+    except OSError as error:  # Such as output sent to a full disk.
+        _drop_unwritable_output()
+        note(f"art-trace: {error}")
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status or 0
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes again on exit, and would complain."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _parser() -> argparse.ArgumentParser:

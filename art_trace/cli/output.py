@@ -24,7 +24,7 @@ def escape(text: str) -> str:
 def one_line(text: str, width: int | None = None) -> str:
     if width is not None:
         text = text[: 8 * width]  # Enough to fill the line, without working through megabytes.
-    line = escape(re.sub(r"\s*[\n\t]\s*", " ", text))
+    line = escape(" ".join(filter(None, map(str.strip, re.split(r"[\n\t]", text)))))
     return line if width is None or len(line) <= width else f"{line[: width - 3]}..."
 
 

@@ -105,7 +105,7 @@ def _connection(store: Path) -> Iterator[DuckDBPyConnection]:
         db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
         yield db
     except BaseException:
-        db.interrupt()  # After Ctrl-C DuckDB's own threads work on, and closing would wait for them.
+        db.interrupt()  # After Ctrl-C DuckDB's own threads go on, and closing would wait for them.
         raise
     finally:
         db.close()

@@ -55,12 +55,12 @@ def command(store, capsys):
     return command
 
 
-def spawn(store, *arguments, **environment):
+def spawn(store, *arguments, stdout=subprocess.PIPE, **environment):
     return subprocess.Popen(
         [sys.executable, "-m", "art_trace", *arguments, "--store", store.path],
         env=ENVIRONMENT | environment,
         stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
+        stdout=stdout,
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
@@ -300,6 +300,14 @@ def test_a_closed_pipe_is_quiet(filled):
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode == 128 + signal.SIGPIPE
+
+
+def test_output_that_cannot_be_written_is_one_line(filled, tmp_path):
+    (tmp_path / "output").touch()
+    with (tmp_path / "output").open("rb") as unwritable:
+        process = spawn(filled, "ls", stdout=unwritable)
+        assert re.fullmatch(rb"art-trace: .*Bad file descriptor\n", process.communicate()[1])
+    assert process.returncode == 1
 
 
 def test_ctrl_c_during_a_query_is_quiet(filled):
