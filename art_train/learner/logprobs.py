@@ -16,7 +16,7 @@ from art_train.model.distribution import log_probabilities
 from art_train.model.network import Network
 from art_train.policy.vocabulary import Bitmask, Vocabulary
 
-_LOGITS_AT_ONCE = 2**23
+_LOGITS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,9 @@ import numpy as np
 
 from art_train.model.attention import Branch, Indices, shared_length
 
+MAX_FORKED_PATH = 8192
+"""A tree's masks grow with the square of a path's length, and a plain row needs none."""
+
 
 @dataclass
 class PrefixTree:
@@ -55,7 +58,8 @@ def prefix_trees(
         path = np.array(paths[member], dtype=np.int64)
         shared = shared_length(previous, path)
         extends_the_row = tree.size == shared
-        if not extends_the_row and (not fork or tree.size + len(path) - shared > limit):
+        may_fork = fork and max(len(path), len(previous)) <= MAX_FORKED_PATH
+        if not extends_the_row and (not may_fork or tree.size + len(path) - shared > limit):
             yield tree
             tree, shared = PrefixTree(), 0
         tree.add(member, path, shared)

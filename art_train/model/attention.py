@@ -74,6 +74,8 @@ class TreeAttention:
         kind = "cpu" if device.type == "cpu" else "accelerator"
         pieces = _cut(branches, _MAX_QUERIES[kind])
         self._blocks = [_block(run, device) for run in _cluster(pieces, _BLOCK_COST[kind])]
+        self._key_counts = [len(block.key_slots) for block in self._blocks]
+        self._key_slots = torch.cat([block.key_slots for block in self._blocks])
         depths = [np.arange(branch.first_new, len(branch.slots)) for branch in branches]
         self.positions = torch.from_numpy(np.concatenate(depths)).to(device)
 
@@ -88,18 +90,26 @@ class TreeAttention:
         heads, key_heads = query.shape[1], key.shape[1]
         keys, values = self.by_slot(key[0].transpose(0, 1), value[0].transpose(0, 1))
         outputs = []
-        sizes = [len(block.distance) for block in self._blocks]
-        for block, queries, size in zip(self._blocks, query.split(sizes, 2), sizes, strict=True):
+        pieces = query.split([len(block.distance) for block in self._blocks], dim=2)
+        for block, queries, block_keys, block_values in zip(
+            self._blocks, pieces, self._gather(keys), self._gather(values), strict=True
+        ):
             # Query heads that share a key head are stacked as rows, so keys are never repeated.
             output = torch.nn.functional.scaled_dot_product_attention(
                 queries.reshape(1, key_heads, -1, query.shape[-1]),
-                keys.index_select(0, block.key_slots).transpose(0, 1)[None],
-                values.index_select(0, block.key_slots).transpose(0, 1)[None],
+                block_keys,
+                block_values,
                 attn_mask=block.mask(window, heads // key_heads, query.dtype),
                 scale=scale,
             )
-            outputs.append(output.reshape(1, heads, size, -1).transpose(1, 2))
+            outputs.append(output.reshape(1, heads, queries.shape[2], -1).transpose(1, 2))
         return torch.cat(outputs, dim=1)
+
+    def _gather(self, by_slot: Tensor) -> list[Tensor]:
+        """Return each block's [1, heads, keys, size] rows, in one copy and so one backward pass."""
+        rows = torch.nn.functional.embedding(self._key_slots, by_slot.flatten(1))
+        blocks = rows.view(1, -1, *by_slot.shape[1:]).split(self._key_counts, dim=1)
+        return [block.transpose(1, 2) for block in blocks]
 
 
 def _cut(branches: Sequence[Branch], max_queries: int) -> Iterator[Branch]:

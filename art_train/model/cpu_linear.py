@@ -6,6 +6,7 @@ is slow on the few rows of a decode step. oneDNN ships in the same wheel and has
 
 from __future__ import annotations
 
+import ctypes
 import platform
 from functools import partial
 from typing import Any
@@ -13,6 +14,8 @@ from typing import Any
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -60,11 +63,20 @@ def _kernel_works() -> bool:
         return False
 
 
+def _reuse_freed_memory() -> None:
+    """glibc returns large blocks to the kernel, so each pass would fault them all in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
 def accelerate(model: nn.Module) -> None:
     """Swap in the faster forward functions. The parameters stay PEFT's, and so does saving."""
     weight = next(model.parameters())
     if weight.device.type != "cpu" or weight.dtype != torch.float32 or not _kernel_works():
         return
+    _reuse_freed_memory()
     layer: Any
     for layer in model.modules():
         if type(layer) is nn.Linear and not layer.weight.requires_grad:

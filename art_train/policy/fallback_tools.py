@@ -27,7 +27,7 @@ def spell_out_tools(messages: list[Message], tools: list[Tool]) -> list[Message]
             written = FORMAT.write([(call["name"], call["arguments"]) for call in calls])
             text = f"{text}\n{written}" if text else written
         if role == "tool":
-            role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
+            role, text = "user", f"Tool result: {text}"
         # Many templates insist that users and the assistant take turns.
         if role == "user" and after_result:
             plain[-1]["content"] += f"\n{text}"
@@ -65,7 +65,7 @@ def _describe_parameters(schema: dict[str, Any]) -> list[str]:
         description = rest.pop("description", "")
         notes = [rest.pop("type")] if isinstance(rest.get("type"), str) else []
         notes += [] if isinstance(required, list) and name in required else ["optional"]
-        notes += [json.dumps(rest, ensure_ascii=False)] if rest else []
+        notes += [f"{key} {json.dumps(value, ensure_ascii=False)}" for key, value in rest.items()]
         lines.append(f"  {name} ({', '.join(notes) or 'any'}): {description}".rstrip(": "))
     told = ("type", "title", "description", "properties", "required", "additionalProperties")
     if untold := {key: value for key, value in schema.items() if key not in told}:
