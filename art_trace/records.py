@@ -149,4 +149,4 @@ class Step:
     created_at: float = field(default_factory=time.time)
 
 
-RewardFunction = Callable[[Trajectory], float | None | Awaitable[float | None]]
+RewardFunction = Callable[[Trajectory], Awaitable[float | None] | float | None]

@@ -81,7 +81,9 @@ def _parser() -> argparse.ArgumentParser:
             argument_default=argparse.SUPPRESS,
             **style,
         )
-        subparser.add_argument("agent", metavar="MOD:FN", help="pkg.mod:fn or path/file.py:fn")
+        subparser.add_argument(
+            "agent", nargs="?", metavar="MOD:FN", help="pkg.mod:fn or path/file.py:fn"
+        )
         _add_flags(subparser, command.settings)
         subparser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser

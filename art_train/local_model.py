@@ -38,7 +38,7 @@ class LocalModel:
         context = f"{self.engine.context_limit:,} tokens of context"
         yield f"{self.name} on {self.network.device.type} in {dtype}, with {context}."
         if self.template.uses_fallback:
-            yield "Its chat template has no JSON tool calls, so any tools use the fallback template."
+            yield "Its chat template has no JSON tool calls, so tools use the fallback template."
         if self.network.cache_layout is None:
             yield "Its layers cannot run a prefix tree, so it uses plain rows, which is slower."
 

@@ -100,6 +100,7 @@ def _rollout_metrics(judged: Sequence[Judged], replies: Sequence[SampledReply]) 
         "groups": len({item.outcome.group_id for item in judged}),
         "trained_groups": len({item.outcome.group_id for item in trained}),
         "sampled_tokens": sum(len(reply.token_ids) for reply in replies),
+        "replies": len(calls),
         "cut_replies": sum(call.finish_reason == "length" for call in calls),
         "tokens_before_sharing": 0,
         "tokens_after_sharing": 0,

@@ -54,7 +54,10 @@ def _count(default: int | None, help: str, at_least: int = 1) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutSettings:
-    agent: Function = field(kw_only=False)
+    agent: Function | None = field(default=None, kw_only=False)
+    command: str | None = _setting(
+        None, "train this program in place of MOD:FN; it reads the scenario on stdin", "CMD"
+    )
     scenarios: Scenarios = _setting(MISSING, "a JSONL, JSON, CSV or Parquet file", "FILE")
     reward: Function | None = _setting(
         None, "scores a trajectory; not needed if the agent rewards itself", "MOD:FN"
@@ -86,6 +89,8 @@ class RolloutSettings:
                 continue
             if expected := flag.problem_with(value):
                 raise ArtError(f"{flag_name(setting.name)} must be {expected}, not {value!r}.")
+        if (self.agent is None) == (self.command is None):
+            raise ArtError("Give either the agent, as MOD:FN, or --command.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +107,7 @@ class EvalSettings(RolloutSettings):
 @dataclass(frozen=True, kw_only=True)
 class OnlineSettings(RolloutSettings):
     eval: Scenarios | None = _setting(None, "scenarios to evaluate before and after", "FILE")
+    eval_every: int | None = _count(None, "also evaluate after every N steps")
     run: str | None = _setting(None, "default: the agent's name and the time", "NAME")
     from_run: str | None = _setting(None, "start from this run's model and adapter", "RUN")
     steps: int = _count(30, "updates to make")

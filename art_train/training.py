@@ -73,7 +73,9 @@ def run_online(settings: OnlineSettings) -> dict[str, Any]:
                 result["eval_before"] = before.reward
             started = time.perf_counter()
             order = shuffled_forever(scenarios, settings.seed)
-            progress = _train(stepper, order, lambda: save_adapter(model.adapter, run.adapter))
+            progress = _train(
+                stepper, order, evaluator, lambda: save_adapter(model.adapter, run.adapter)
+            )
             result |= {
                 "steps": progress.steps,
                 "updates": progress.updates,
@@ -88,15 +90,28 @@ def run_online(settings: OnlineSettings) -> dict[str, Any]:
             return result
 
 
-def _train(stepper: Stepper, order: Iterator[Scenario], save: Callable[[], None]) -> _Progress:
+def _train(
+    stepper: Stepper,
+    order: Iterator[Scenario],
+    evaluator: Evaluator | None,
+    save: Callable[[], None],
+) -> _Progress:
     settings, console = stepper.settings, stepper.console
     progress = _Progress()
     idle_steps, idle_drops = 0, Counter[str]()
     with console.bar("training", settings.steps, "step") as bar:
         for step in range(1, settings.steps + 1):
             judged, metrics = stepper.take(step, list(islice(order, settings.groups)))
-            stepper.logbook.step(step, metrics)
             console.say(step_line(step, settings.steps, metrics))
+            if (
+                evaluator
+                and settings.eval_every
+                and step % settings.eval_every == 0
+                and step < settings.steps
+            ):
+                console.say(f"eval: {(evaluation := evaluator.run(step))}")
+                metrics["eval_reward"] = evaluation.reward
+            stepper.logbook.step(step, metrics)
             bar.update()
             progress.steps, progress.last_metrics = step, metrics
             progress.drops.update(metrics["drops"])

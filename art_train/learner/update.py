@@ -27,6 +27,7 @@ class UpdateMetrics:
     clipped_share: float = 0.0
     logprob_gap: float = 0.0
     """The largest difference between the learner's and the sampler's logprob of a token."""
+    logprob_gap_mean: float = 0.0
     grad_norm: float = 0.0
     tokens_before_sharing: int = 0
     tokens_after_sharing: int = 0
@@ -86,8 +87,9 @@ class Learner:
             loss.backward()
             metrics.loss += loss.item()
             metrics.clipped_share += clipped.sum().item() / total_decisions
-            gap = (logprobs.detach() - sampler_logprobs).abs().max().item()
-            metrics.logprob_gap = max(metrics.logprob_gap, gap)
+            gaps = (logprobs.detach() - sampler_logprobs).abs()
+            metrics.logprob_gap = max(metrics.logprob_gap, gaps.max().item())
+            metrics.logprob_gap_mean += gaps.sum().item() / total_decisions
         return metrics
 
     def _passes(

@@ -36,7 +36,7 @@ class _FrozenProduct(torch.autograd.Function):
 
 def _frozen_forward(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     if inputs.requires_grad:
-        result: Tensor = _FrozenProduct.apply(inputs, weight, bias)
+        result: Tensor = _FrozenProduct.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
         return result
     return _product(inputs, weight, bias)
 
@@ -83,7 +83,7 @@ def accelerate(model: nn.Module) -> None:
             forward = partial(_frozen_forward, layer.weight, layer.bias)
         elif type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear:
             (name,) = layer.active_adapters
-            down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+            down, up = (part[name].get_parameter("weight") for part in (layer.lora_A, layer.lora_B))
             forward = partial(_lora_forward, layer, layer.base_layer, down, up, layer.scaling[name])
         else:
             continue

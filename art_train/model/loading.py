@@ -82,7 +82,7 @@ def load_base(name: str, device: torch.device) -> Any:
         return model.to(device).requires_grad_(False)
 
 
-def new_adapter(base: Any, rank: int, alpha: float, seed: int) -> Any:
+def new_adapter(base: Any, rank: int, alpha: int, seed: int) -> Any:
     config = LoraConfig(
         task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear"
     )

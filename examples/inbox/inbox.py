@@ -4,131 +4,19 @@ import random
 import re
 from dataclasses import dataclass
 
-TOPICS = [
-    "budget",
-    "hiring",
-    "roadmap",
-    "security",
-    "design",
-    "marketing",
-    "sales",
-    "legal",
-    "finance",
-    "travel",
-    "pricing",
-    "launch",
-    "training",
-    "research",
-    "support",
-    "payroll",
-    "audit",
-    "strategy",
-    "branding",
-    "privacy",
-    "shipping",
-    "testing",
-    "billing",
-    "inventory",
-    "planning",
-    "quality",
-    "safety",
-    "website",
-    "database",
-    "network",
-    "hardware",
-    "software",
-    "license",
-    "patent",
-    "insurance",
-    "pension",
-    "welcome",
-    "holiday",
-    "charity",
-    "garden",
-    "parking",
-    "kitchen",
-    "library",
-    "newsletter",
-    "podcast",
-    "video",
-    "survey",
-    "census",
-    "climate",
-    "energy",
-    "water",
-    "solar",
-    "battery",
-    "robot",
-    "drone",
-    "satellite",
-    "camera",
-    "printer",
-    "laptop",
-    "server",
-    "cloud",
-    "mobile",
-    "outreach",
-    "analytics",
-    "forecast",
-    "revenue",
-    "tax",
-    "loan",
-    "grant",
-    "contract",
-    "vendor",
-    "supplier",
-    "customer",
-    "partner",
-    "investor",
-    "board",
-    "ethics",
-    "diversity",
-    "wellness",
-    "fitness",
-    "nutrition",
-    "coffee",
-    "music",
-    "theater",
-    "painting",
-    "poetry",
-    "history",
-    "science",
-    "chemistry",
-    "biology",
-    "physics",
-    "geography",
-    "language",
-    "translation",
-    "museum",
-    "festival",
-    "wedding",
-    "football",
-    "tennis",
-    "cycling",
-    "swimming",
-    "chess",
-    "furniture",
-    "lighting",
-    "heating",
-    "recycling",
-    "packaging",
-    "warehouse",
-    "factory",
-    "export",
-    "import",
-    "merger",
-    "startup",
-    "compliance",
-    "migration",
-    "backup",
-    "storage",
-    "accounting",
-    "advertising",
-    "recruiting",
-    "mentoring",
-    "leadership",
-    "innovation",
-]
+TOPICS = """
+budget hiring roadmap security design marketing sales legal finance travel pricing launch
+training research support payroll audit strategy branding privacy shipping testing billing
+inventory planning quality safety website database network hardware software license patent
+insurance pension welcome holiday charity garden parking kitchen library newsletter podcast
+video survey census climate energy water solar battery robot drone satellite camera printer
+laptop server cloud mobile outreach analytics forecast revenue tax loan grant contract vendor
+supplier customer partner investor board ethics diversity wellness fitness nutrition coffee
+music theater painting poetry history science chemistry biology physics geography language
+translation museum festival wedding football tennis cycling swimming chess furniture lighting
+heating recycling packaging warehouse factory export import merger startup compliance migration
+backup storage accounting advertising recruiting mentoring leadership innovation
+"""
 DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday"]
 ROOMS = ["Maple", "Cedar", "Oak", "Pine", "Willow", "Birch"]
 HOSTS = ["Alice", "Omar", "Maria", "David", "Chen", "Sarah", "James", "Nina"]
@@ -147,7 +35,7 @@ class Invitation:
 
 def _generate() -> list[Invitation]:
     pick = random.Random(0).choice
-    return [Invitation(topic, pick(DAYS), pick(ROOMS), pick(HOSTS)) for topic in TOPICS]
+    return [Invitation(topic, pick(DAYS), pick(ROOMS), pick(HOSTS)) for topic in TOPICS.split()]
 
 
 INBOX = _generate()

@@ -14,7 +14,9 @@ SHAPES = {
 shared = openai.AsyncOpenAI()
 async def agent(q):
     messages = [{"role": "user", "content": q}]
-    stream = await shared.chat.completions.create(model="m", messages=messages, max_tokens=4, stream=True)
+    stream = await shared.chat.completions.create(
+        model="m", messages=messages, max_tokens=4, stream=True
+    )
     return "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
 """,
     "thread pool": """

@@ -23,7 +23,8 @@ def first():
 def verdicts(store):
     return store.sql(
         "SELECT t.status, t.error, t.reward AS own, v.reward, v.advantage, v.dropped, t.input "
-        "FROM verdicts v JOIN trajectories t ON t.id = v.trajectory_id ORDER BY v.reward NULLS FIRST"
+        "FROM verdicts v JOIN trajectories t ON t.id = v.trajectory_id "
+        "ORDER BY v.reward NULLS FIRST"
     )
 
 
@@ -32,7 +33,13 @@ def metrics(store):
 
 
 def odd_one(action):
-    return f"{FIRST}\ndef agent(q):\n    text = ask()\n    if first():\n        {action}\n    return text"
+    return f"""{FIRST}
+def agent(q):
+    text = ask()
+    if first():
+        {action}
+    return text
+"""
 
 
 @pytest.mark.parametrize("action", ["raise ValueError('bad tool call')", "sys.exit(3)"])
@@ -180,7 +187,8 @@ def test_a_stream_that_the_agent_abandons_does_not_train(train, store):
     source = """
         def agent(q):
             messages = [{"role": "user", "content": q}]
-            with client.chat.completions.create(model="m", messages=messages, max_tokens=3, stream=True):
+            options = {"model": "m", "max_tokens": 3, "stream": True}
+            with client.chat.completions.create(messages=messages, **options):
                 time.sleep(0.5)
             return ask(max_tokens=1)
     """
