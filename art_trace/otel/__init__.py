@@ -1,0 +1,1 @@
+"""OpenTelemetry: spans out for what we record, and OTLP in for what others instrument."""
