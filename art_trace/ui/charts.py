@@ -1,0 +1,118 @@
+"""What each chart plots. static/charts.js draws it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from art_trace.run_health import finite
+from art_trace.ui.runs import Run, Series
+
+COLOURS = 8
+"""How many the style sheet defines, and so how many runs one chart can tell apart."""
+
+Unit = Literal["", "share", "seconds", "count"]
+
+
+@dataclass(frozen=True)
+class Trace:
+    label: str
+    values: Series
+    colour: int = 0
+    style: Literal["line", "dots", "bars"] = "line"
+    spread: Series | None = None
+
+
+@dataclass(frozen=True)
+class Chart:
+    key: str
+    title: str
+    note: str
+    traces: Sequence[Trace]
+    unit: Unit = ""
+
+    @property
+    def drawn(self) -> list[Trace]:
+        return [trace for trace in self.traces if trace.values]
+
+    @property
+    def data(self) -> dict[str, Any]:
+        steps = sorted({step for trace in self.drawn for step in trace.values})
+        traces = [
+            {
+                "label": trace.label,
+                "colour": trace.colour % COLOURS,
+                "style": trace.style,
+                "values": [finite(trace.values.get(step)) for step in steps],
+                "spread": [trace.spread.get(step) for step in steps] if trace.spread else None,
+            }
+            for trace in self.drawn
+        ]
+        return {"steps": steps, "unit": self.unit, "traces": traces}
+
+
+_REWARD = ("reward", "Reward", "Mean of the rollouts, ± one standard deviation")
+_ENTROPY = ("entropy", "Entropy", "Nats for each sampled token")
+_CLIPPED = ("clipped", "Clipped share", "Tokens whose update was held back")
+_LOSS = ("loss", "Loss", "Mean over the trained tokens")
+
+
+def of_one_run(run: Run) -> list[Chart]:
+    def line(metric: str, label: str, colour: int = 0) -> Trace:
+        return Trace(label, run.series(metric), colour)
+
+    rewards = [_reward(run, "training", 0), Trace("evaluation", run.evaluations, 1, "dots")]
+    fates = [Trace("trained", run.series("trained_rollouts"), 0, "bars")] + [
+        Trace(reason.replace("_", " "), series, 1 + n % (COLOURS - 1), "bars")
+        for n, (reason, series) in enumerate(run.drops.items())
+    ]
+    losses = [line("loss", "training"), Trace("held out", run.series("held_out_loss"), 1, "dots")]
+    gaps = [line("logprob_gap_mean", "mean"), line("logprob_gap", "largest", 1)]
+    cut = [Trace("cut", run.share("cut_replies", "replies"))]
+    retokenized = [line("retokenized_share", "retokenized")]
+    charts = [
+        Chart(*_REWARD, rewards),
+        Chart(*_ENTROPY, [line("entropy", "entropy")]),
+        Chart(*_CLIPPED, [line("clipped_share", "clipped")], "share"),
+        Chart("time", "Time", "Where each step's seconds went", _time(run), "seconds"),
+        Chart("drops", "Rollouts", "Trained, or dropped and why", fates, "count"),
+        Chart(*_LOSS, losses),
+        Chart("gap", "Logprob gap", "Between sampler and learner, for one token", gaps),
+        Chart("cut", "Cut replies", "Stopped by the token limit", cut, "share"),
+        Chart("retokenized", "Retokenized", "Trained without recorded ids", retokenized, "share"),
+    ]
+    return [chart for chart in charts if chart.drawn]
+
+
+def of_several_runs(runs: Sequence[Run]) -> list[Chart]:
+    def lines(read: Callable[[Run], Series]) -> list[Trace]:
+        return [Trace(run.name, read(run), colour) for colour, run in enumerate(runs)]
+
+    evaluations = [Trace(run.name, run.evaluations, n, "dots") for n, run in enumerate(runs)]
+    seconds = lines(lambda run: run.series("seconds"))
+    trained = lines(lambda run: run.share("trained_rollouts", "rollouts"))
+    charts = [
+        Chart(*_REWARD, [_reward(run, run.name, colour) for colour, run in enumerate(runs)]),
+        Chart("evaluation", "Evaluation", "Mean reward on held-out scenarios", evaluations),
+        Chart(*_ENTROPY, lines(lambda run: run.series("entropy"))),
+        Chart(*_CLIPPED, lines(lambda run: run.series("clipped_share")), "share"),
+        Chart("time", "Time", "Seconds for each step", seconds, "seconds"),
+        Chart("trained", "Rollouts trained", "The rest were dropped", trained, "share"),
+    ]
+    return [chart for chart in charts if chart.drawn]
+
+
+def _reward(run: Run, label: str, colour: int) -> Trace:
+    return Trace(label, run.series("reward_mean"), colour, spread=run.series("reward_std"))
+
+
+def _time(run: Run) -> list[Trace]:
+    rollouts, update = run.series("rollout_seconds"), run.series("update_seconds")
+    rest = {
+        step: left
+        for step, whole in run.series("seconds").items()
+        if (left := whole - rollouts.get(step, 0) - update.get(step, 0)) > whole / 100
+    }
+    parts = {"rollouts": rollouts, "update": update, "other": rest}
+    return [Trace(label, part, n, "bars") for n, (label, part) in enumerate(parts.items())]

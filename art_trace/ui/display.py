@@ -1,0 +1,100 @@
+"""Values as the templates print them. Every result is plain text, which Jinja then escapes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from art_trace.cli.output import as_text, escape
+from art_trace.run_health import finite
+
+MISSING = "\N{EN DASH}"
+
+_DROPS = {
+    "equal_rewards": "Every rollout in the group got the same reward, so none was better.",
+    "singleton_group": "It had no other rollout to be compared with.",
+    "unscored": "Nothing gave it a reward.",
+    "discarded": "The agent called art.discard().",
+    "engine_fault": "The engine or the proxy failed, which is not the model's doing.",
+    "agent_error": "The agent raised an exception.",
+    "timeout": "The agent ran past --timeout.",
+    "context_overflow": "The conversation outgrew the model's context.",
+    "worker_died": "The agent's process died.",
+    "repeated": "Its worker died or froze, so it was run again.",
+    "no_model_call": "The agent made no model call.",
+    "no_policy_reply": "The agent read no reply from the policy to its end.",
+    "all_tokens_forced": "The grammar left the model no choice to learn from.",
+}
+
+
+def number(value: object) -> str:
+    if (n := finite(value)) is None:
+        return f"{value:.3g}" if isinstance(value, float) else MISSING
+    if 1000 <= abs(n) < 1e12:
+        return f"{n:,.0f}"
+    return f"{n + 0.0:.3g}" if abs(n) < 999 else f"{n:.4g}"
+
+
+def signed(value: object) -> str:
+    return f"+{number(value)}" if (finite(value) or 0) > 0 else number(value)
+
+
+def sign(value: object) -> str:
+    n = finite(value) or 0
+    return "up" if n > 0 else "down" if n < 0 else "flat"
+
+
+def percent(value: object) -> str:
+    return MISSING if (n := finite(value)) is None else f"{n:.1%}".replace(".0%", "%")
+
+
+def duration(value: object) -> str:
+    if (seconds := finite(value)) is None:
+        return MISSING
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def moment(seconds: float) -> str:
+    try:
+        return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    except (OverflowError, OSError, ValueError):
+        return ""
+
+
+def text(value: Any) -> str:
+    """Characters that would hide or reorder text are spelt out."""
+    if isinstance(value, dict | list):
+        compact = as_text(value)
+        value = compact if len(compact) <= 80 else json.dumps(value, ensure_ascii=False, indent=2)
+    return escape(as_text(value))
+
+
+def words(key: str) -> str:
+    return key.replace("_", " ")
+
+
+def why_dropped(reason: str) -> str:
+    return _DROPS.get(reason, "")
+
+
+def scaled(values: Sequence[float | None], low: object, high: object) -> list[float]:
+    """Each as a percentage of the way from `low` to `high`."""
+    start, end = finite(low) or 0.0, finite(high) or 0.0
+    known = [value for value in map(finite, values) if value is not None]
+    return [round(100 * (v - start) / (end - start), 2) if end > start else 50 for v in known]
+
+
+def sparkline(series: dict[int, float]) -> str:
+    """The points of an SVG polyline in a box of 100 by 100."""
+    values = list(series.values())
+    values = values[:: -(1 + len(values) // 60)][::-1]
+    heights = scaled(values, min(values), max(values))
+    return " ".join(
+        f"{100 * n / (len(heights) - 1):.1f},{100 - h:.1f}" for n, h in enumerate(heights)
+    )

@@ -1,0 +1,106 @@
+"""Whole trajectories, with how each was scored and what training made of it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from duckdb import DuckDBPyConnection
+
+from art_trace.records import Call, Trajectory
+from art_trace.store import load, tables
+from art_trace.store.decode import Row
+from art_trace.ui.conversation import Turn, tokens_of, turns_of
+from art_trace.ui.runs import description
+
+
+@dataclass
+class Rollout:
+    store: Path
+    trajectory: Trajectory
+    rewards: list[Row]
+    verdicts: list[Row]
+    """Oldest first, as the rewards are."""
+
+    @property
+    def verdict(self) -> Row | None:
+        return self.verdicts[-1] if self.verdicts else None
+
+    @property
+    def explanation(self) -> Row | None:
+        """The latest reward that came with a reason."""
+        return next((reward for reward in reversed(self.rewards) if reward["reason"]), None)
+
+    @cached_property
+    def turns(self) -> list[Turn]:
+        return turns_of(self.trajectory.calls)
+
+    @property
+    def tokens(self) -> list[float | None]:
+        """Read and written, over the calls that say."""
+        counts = [tokens_of(call) for call in self.trajectory.calls]
+        known = ([n for pair in counts if (n := pair[side]) is not None] for side in (0, 1))
+        return [sum(numbers) if numbers else None for numbers in known]
+
+    @cached_property
+    def trained(self) -> dict[str, Literal["yes", "maybe"]]:
+        """By call id, the replies that some run trained on."""
+        delivered = [call for call in self.trajectory.calls if call.status == "ok"]
+        used = (v for v in self.verdicts if v["split"] == "train" and v["dropped"] is None)
+        marks: dict[str, Literal["yes", "maybe"]] = {}
+        for run in {verdict["run"] for verdict in used}:
+            if (calls := self._policy_calls(run, delivered)) is None:
+                marks = {call.id: "maybe" for call in delivered} | marks
+            else:
+                marks |= {call.id: "yes" for call in calls}
+        return marks
+
+    def _policy_calls(self, run: str, delivered: list[Call]) -> list[Call] | None:
+        """None if a replay had several models to choose from, and its choice is not on record."""
+        sampled = [call for call in delivered if call.policy_version is not None]
+        metadata = self.trajectory.metadata
+        if sampled and isinstance(metadata, dict) and metadata.get("run") == run:
+            return sampled
+        if policy := description(self.store, run).settings.get("policy"):
+            names = policy if isinstance(policy, list) else [policy]
+            return [call for call in delivered if call.model in names]
+        return delivered if len({call.model for call in delivered}) < 2 else None
+
+
+def load_rollouts(
+    db: DuckDBPyConnection,
+    store: Path,
+    ids: Sequence[str],
+    run: str = "",
+    step: int | None = None,
+) -> list[Rollout]:
+    """With `run` or `step`, other verdicts are left out."""
+    rewards = _by_trajectory(db, "rewards", ids, "created_at, written_at")
+    verdicts = _by_trajectory(db, "verdicts", ids, "written_at")
+    return [
+        Rollout(
+            store,
+            trajectory,
+            rewards[trajectory.id],
+            [
+                v
+                for v in verdicts[trajectory.id]
+                if run in ("", v["run"]) and step in (None, v["step"])
+            ],
+        )
+        for trajectory in load.trajectories(db, ids)
+    ]
+
+
+def _by_trajectory(
+    db: DuckDBPyConnection, table: str, ids: Sequence[str], order: str
+) -> dict[str, list[Row]]:
+    found = defaultdict(list)
+    query = f"SELECT * FROM internal.{table} WHERE trajectory_id {tables.AMONG} ORDER BY {order}"
+    for row in tables.fetch(db, query, tables.as_json(list(ids))):
+        found[row["trajectory_id"]].append(row)
+    return found

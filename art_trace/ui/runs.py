@@ -1,0 +1,131 @@
+"""Training runs, pieced together from their steps, their verdicts and their folders."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from duckdb import DuckDBPyConnection
+
+from art_trace.run_health import Concern, diagnose, finite
+from art_trace.store import tables
+from art_trace.ui.address import NotFound, quoted
+from art_trace.wire.shapes import as_object, as_text
+
+Series = dict[int, float]
+"""A value for each step that has one, in order."""
+
+DESCRIPTIONS = "runs/*/run.json"
+
+
+@dataclass(frozen=True)
+class Description:
+    model: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Run:
+    name: str
+    started_at: float
+    description: Description
+    steps: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """Each step's metrics, in order."""
+    evaluated: Series = field(default_factory=dict)
+    """The mean reward of the evaluation verdicts at each step."""
+
+    def series(self, metric: str) -> Series:
+        values = ((step, finite(metrics.get(metric))) for step, metrics in self.steps.items())
+        return {step: value for step, value in values if value is not None}
+
+    def share(self, part: str, whole: str) -> Series:
+        wholes = self.series(whole)
+        return {step: n / wholes[step] for step, n in self.series(part).items() if wholes.get(step)}
+
+    def total(self, metric: str) -> float | None:
+        series = self.series(metric)
+        return sum(series.values()) if series else None
+
+    @cached_property
+    def evaluations(self) -> Series:
+        # A step's own figure still holds after some of its trajectories have been removed.
+        return dict(sorted((self.evaluated | self.series("eval_reward")).items()))
+
+    @cached_property
+    def drops(self) -> dict[str, Series]:
+        """By reason, the commonest first."""
+        reasons: dict[str, Series] = {}
+        for step, metrics in self.steps.items():
+            for reason, number in as_object(metrics.get("drops")).items():
+                if dropped := finite(number):
+                    reasons.setdefault(reason, {})[step] = dropped
+        totals = Counter({reason: sum(series.values()) for reason, series in reasons.items()})
+        return {reason: reasons[reason] for reason, _ in totals.most_common()}
+
+    @property
+    def kind(self) -> str:
+        latest = next(reversed(self.steps.values()), {})
+        if method := as_text(latest.get("method") or self.description.settings.get("method")):
+            return f"replay ({method})"
+        return "online" if self.steps or self.description.model else "evaluation"
+
+    @cached_property
+    def concerns(self) -> list[Concern]:
+        return diagnose(list(self.steps.values()), self.evaluations.get(0))
+
+
+def description(store: Path, name: str) -> Description:
+    """What run.json says. A run's name is data, so it is never trusted as a path."""
+    if name != Path(name).name or name == "..":
+        return Description()
+    try:
+        described = as_object(json.loads((store / DESCRIPTIONS.replace("*", name)).read_bytes()))
+    except (OSError, ValueError, RecursionError):
+        return Description()
+    return Description(as_text(described.get("model")), as_object(described.get("settings")))
+
+
+def run_starts(db: DuckDBPyConnection, store: Path) -> dict[str, float]:
+    """When each run began, newest first. One that has only just begun has only its folder."""
+    starts: dict[str, float] = dict(
+        db.execute("""
+            SELECT run, min(time) FROM (
+                SELECT run, created_at AS time FROM internal.steps
+                UNION ALL SELECT run, written_at / 1e6 FROM internal.verdicts
+            ) GROUP BY run
+        """).fetchall()
+    )
+    for file in store.glob(DESCRIPTIONS):
+        with suppress(OSError):
+            starts.setdefault(file.parent.name, file.stat().st_mtime)
+    return dict(sorted(starts.items(), key=lambda item: (-item[1], item[0])))
+
+
+def load_runs(
+    db: DuckDBPyConnection, store: Path, starts: dict[str, float], names: Sequence[str]
+) -> dict[str, Run]:
+    for name in names:
+        if name not in starts:
+            raise NotFound(f"There is no run {quoted(name)} in this store.")
+    runs = {name: Run(name, starts[name], description(store, name)) for name in names}
+    wanted = [tables.as_json(list(runs))]
+    steps = f"SELECT run, step, metrics FROM internal.steps WHERE run {tables.AMONG} ORDER BY step"
+    for name, step, metrics in db.execute(steps, wanted).fetchall():
+        runs[name].steps[step] = as_object(json.loads(metrics or "null"))
+    evaluations = (
+        "SELECT run, step, avg(reward) FROM verdicts"
+        f" WHERE split = 'eval' AND isfinite(reward) AND run {tables.AMONG} GROUP BY ALL"
+    )
+    for name, step, reward in db.execute(evaluations, wanted).fetchall():
+        runs[name].evaluated[step] = reward
+    return runs
+
+
+def load_run(db: DuckDBPyConnection, store: Path, name: str) -> Run:
+    return load_runs(db, store, run_starts(db, store), [name])[name]

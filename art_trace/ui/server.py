@@ -1,0 +1,176 @@
+"""The dashboard's routes, and who may use them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from duckdb import DuckDBPyConnection
+
+from art_trace.errors import ArtError
+from art_trace.proxy import guards
+from art_trace.store import Store, StoreError, access
+from art_trace.ui import changes, rendering
+from art_trace.ui.address import Address, BadRequest, link, quoted
+from art_trace.ui.pages import evaluation, groups, runs, trajectories
+from art_trace.ui.search import parse_number
+
+Reader = Callable[[DuckDBPyConnection, Path, Address], dict[str, Any]]
+
+_PAGES: dict[str, Reader] = {
+    "/": runs.runs,
+    "/run": runs.run,
+    "/evaluation": evaluation.evaluation,
+    "/scenario": evaluation.scenario,
+    "/groups": groups.groups,
+    "/group": groups.group,
+    "/trajectories": trajectories.trajectories,
+    "/trajectory": trajectories.trajectory,
+}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    # With no-referrer a browser would send our own forms with `Origin: null`.
+    "Referrer-Policy": "same-origin",
+}
+_WAIT_SECONDS = 10.0
+"""For a turn with the store. Past that, a page that says who has it beats a blank one."""
+
+
+@asynccontextmanager
+async def serving(store: Store, host: str, port: int, token: str | None) -> AsyncIterator[str]:
+    """Serve the dashboard, and yield its URL."""
+    guards.check_bind(host, token)
+    # One reader, so that any number of tabs take one place in the store's queue.
+    reader = ThreadPoolExecutor(1, thread_name_prefix="art-trace-ui")
+    app = _Dashboard(store, token, reader).application()
+    # Cancelling the handler of a tab that has left also drops its read, if that has not begun.
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host, port).start()
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise ArtError(
+                f"Cannot listen on {host} port {port}: {reason}. Choose another --port or --host."
+            ) from error
+        shown = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(host, host)
+        yield f"http://{f'[{shown}]' if ':' in shown else shown}:{runner.addresses[0][1]}"
+    finally:
+        await runner.cleanup()
+        reader.shutdown(wait=False, cancel_futures=True)
+
+
+class _Dashboard:
+    def __init__(self, store: Store, token: str | None, reader: ThreadPoolExecutor) -> None:
+        self._store, self._token, self._reader = store, token, reader
+        self._templates = rendering.templates()
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._guard, self._explain])
+        for path, read in _PAGES.items():
+            app.router.add_get(path, partial(self._page, read))
+        app.router.add_post("/trajectory", self._set_reward)
+        app.router.add_static("/static", Path(__file__).with_name("static"))
+        app.on_response_prepare.append(_add_headers)
+        return app
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        # Browsers share cookies between ports, and each dashboard may have its own token.
+        cookie = "art-trace-" + "".join(filter(str.isdigit, request.host[-6:].rpartition(":")[2]))
+        typed = request.query.get("token", "").replace(" ", "+")  # A bare + arrives as a space.
+        refused = guards.refusal(
+            request, self._token, presented=typed or request.cookies.get(cookie)
+        )
+        if refused is None and typed and guards.is_token(typed, self._token or ""):
+            onward = _address(request).changed(token=None) if request.path in _PAGES else "/"
+            response = web.Response(status=303, headers={"Location": onward})
+            response.set_cookie(cookie, typed, httponly=True, samesite="Lax")
+            return response
+        if refused is None:
+            return await handler(request)
+        status, message = refused
+        if status != 401:
+            return web.Response(status=status, text=message)
+        if isinstance(request.match_info.route.resource, web.StaticResource):
+            return await handler(request)  # The page that asks for the token needs its style.
+        asked = [(name, value) for name, value in request.query.items() if name != "token"]
+        return self._html("token", _address(request), 401, wrong=bool(typed), asked=asked)
+
+    @web.middleware
+    async def _explain(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except BadRequest as error:
+            status, message = error.status, str(error)
+        except StoreError as error:
+            status, message = 503, str(error)
+        except web.HTTPNotFound:
+            status, message = 404, f"There is no page at {quoted(request.path)}."
+        return self._html("problem", _address(request), status, message=message)
+
+    async def _page(self, read: Reader, request: web.Request) -> web.Response:
+        # Taken first: a change that lands during the read then costs one more, and is not lost.
+        stamp = changes.stamp(self._store.path)
+        if request.headers.get("If-None-Match") == f'"{stamp}"':
+            return web.Response(status=304)
+        work = partial(self._render, read, _address(request), stamp)
+        return await asyncio.get_running_loop().run_in_executor(self._reader, work)
+
+    def _render(self, read: Reader, address: Address, stamp: str) -> web.Response:
+        with access.reading(self._store.path, wait=_WAIT_SECONDS) as db:
+            context = read(db, self._store.path, address)
+        return self._html(read.__name__, address, 200, stamp=stamp, **context)
+
+    async def _set_reward(self, request: web.Request) -> web.Response:
+        try:
+            fields = [(k, v) for k, v in (await request.post()).items() if isinstance(v, str)]
+        except (ValueError, LookupError):
+            raise BadRequest("The form could not be read.") from None
+        form = Address(request.path, fields)
+        value = parse_number(form.text("value"))
+        if form.text("clear"):
+            value = None
+        elif value is None:
+            raise BadRequest(f"A reward is a finite number, not {quoted(form.text('value'))}.")
+        work = partial(self._record, _address(request), value, form.text("reason").strip())
+        trajectory_id = await asyncio.get_running_loop().run_in_executor(self._reader, work)
+        return web.Response(status=303, headers={"Location": link(request.path, id=trajectory_id)})
+
+    def _record(self, address: Address, value: float | None, reason: str) -> str:
+        with access.reading(self._store.path, wait=_WAIT_SECONDS) as db:
+            trajectory_id = trajectories.whole_id(db, address)
+        self._store.set_reward(trajectory_id, value, reason=reason or None)
+        return trajectory_id
+
+    def _html(self, template: str, address: Address, status: int, **context: Any) -> web.Response:
+        common = {"address": address, "status": status, "store": self._store.path, "stamp": ""}
+        page = self._templates.get_template(f"{template}.html").render(common | context)
+        return web.Response(
+            status=status,
+            body=page.encode(errors="replace"),
+            content_type="text/html",
+            charset="utf-8",
+            headers={"Cache-Control": "no-store"},
+        )
+
+
+def _address(request: web.Request) -> Address:
+    return Address(request.path, request.query.items())
+
+
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_HEADERS)
+    response.headers.setdefault("Cache-Control", "no-cache")  # An upgrade brings new scripts.
