@@ -128,14 +128,16 @@ class Exchange:
             self._reader.fill(self.call, at_end=at_end)
 
     def _settle(self) -> None:
-        self._settled = True
+        is_first_time, self._settled = not self._settled, True
         self._reader = None
         self.call.ended_at = self.call.ended_at or time.time()
         self._scope.end(self)
-        self._write()
+        stored = self._write()
+        if is_first_time and stored is not None:
+            self._scope.emit_call(stored)
 
-    def _write(self) -> None:
+    def _write(self) -> Call | None:
         # History that came from an earlier call is not in this body, so it cannot be searched.
         has_history = "previous_response_id" in self.call.params
         text = None if has_history else self.body.decode("utf-8", "replace")
-        self._scope.recorder.write_call(self.call, text)
+        return self._scope.recorder.write_call(self.call, text)

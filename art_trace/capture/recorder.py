@@ -1,11 +1,11 @@
-"""Cleans one trajectory's records and writes them to the journal. Never raises."""
+"""Cleans one trajectory's records and writes them to the journal. Writing never raises."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from art_trace.capture.cleaning import drop_tokens, edit_call, edit_text, without_named_secrets
 from art_trace.capture.context import untraced
@@ -16,7 +16,7 @@ from art_trace.records import Call, Reward, Trajectory
 from art_trace.store import Store
 from art_trace.store.journal import journal_for
 
-Record = Call | Trajectory | Reward
+R = TypeVar("R", Call, Trajectory, Reward)
 
 _MAX_ERROR_LENGTH = 4000
 _REDACTION_FAILED = "[redaction failed]"
@@ -32,41 +32,45 @@ class Recorder:
     def from_settings(cls) -> Recorder:
         store = settings.store if settings.route is None else settings.route.store
         recorder = cls(store, settings.redact, Secrets())
-        recorder._attempt(recorder._prepare)
+        try:
+            recorder.secrets.add_environment()
+            # Fixed now, so that an agent which changes folder keeps its trajectory in one store.
+            recorder.store = store or Store().path
+        except Exception as error:
+            recorder._warn(error)
         return recorder
 
-    def _prepare(self) -> None:
-        self.secrets.add_environment()
-        # Fixed now, so that an agent which changes folder keeps its trajectory in one store.
-        self.store = self.store or Store().path
+    def write_call(self, call: Call, request_text: str | None) -> Call | None:
+        """Return the cleaned call, or None if it could not be cleaned."""
+        return self._write(lambda: self.clean_call(call, request_text))
 
-    def write_call(self, call: Call, request_text: str | None) -> None:
-        """`request_text` is the body as sent: one search of it saves a walk of every message."""
-        self._write(lambda: self._clean_call(call, request_text))
-
-    def write_trajectory(self, trajectory: Trajectory) -> None:
+    def write_trajectory(self, trajectory: Trajectory) -> Trajectory | None:
         """Its input, output and metadata must be JSON already."""
-        self._write(lambda: self._clean_trajectory(trajectory))
+        return self._write(lambda: self.clean_trajectory(trajectory))
 
     def write_reward(self, reward: Reward) -> None:
         self._write(lambda: replace(reward, reason=self._clean_error(reward.reason)))
 
-    def _write(self, make: Callable[[], Record]) -> None:
-        if (store := self.store) is not None:
-            self._attempt(lambda: journal_for(store).append(make()))
-
-    def _attempt(self, job: Callable[[], None]) -> None:
+    def _write(self, clean: Callable[[], R]) -> R | None:
+        record = None
         try:
-            job()
+            if self.store is not None:
+                record = clean()
+                journal_for(self.store).append(record)
         except Exception as error:
-            cause = self.secrets.scrub(describe(error))
-            warn_once(
-                ("store", self.store),
-                f"cannot record to {self.store or 'the store'} ({cause}). The agent goes on; "
-                "records that cannot be written are lost.",
-            )
+            self._warn(error)
+        return record
 
-    def _clean_call(self, call: Call, request_text: str | None) -> Call:
+    def _warn(self, error: Exception) -> None:
+        cause = self.secrets.scrub(describe(error))
+        warn_once(
+            ("store", self.store),
+            f"cannot record to {self.store or 'the store'} ({cause}). The agent goes on; "
+            "records that cannot be written are lost.",
+        )
+
+    def clean_call(self, call: Call, request_text: str | None) -> Call:
+        """`request_text` is the body as sent: one search of it saves a walk of every message."""
         call = without_named_secrets(call, self.secrets)
         if self.redact is None:
             suspect = request_text is None or self.secrets.may_be_in(request_text)
@@ -79,7 +83,7 @@ class Recorder:
         clean.error = self._clean_error(call.error)
         return clean
 
-    def _clean_trajectory(self, trajectory: Trajectory) -> Trajectory:
+    def clean_trajectory(self, trajectory: Trajectory) -> Trajectory:
         trajectory.input = self._clean_value(trajectory.input)
         trajectory.output = self._clean_value(trajectory.output)
         trajectory.metadata = self._clean_value(trajectory.metadata)

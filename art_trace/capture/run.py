@@ -47,8 +47,12 @@ class Run:
 
     def __enter__(self) -> None:
         self._leave = enter_frame(self._frame)
+        span = self._owned.span if self._owned else None
+        self._leave_span = span.make_current() if span else None
 
     def __exit__(self, *exception: object) -> None:
+        if self._leave_span is not None:
+            self._leave_span()
         self._frame = self._leave()
 
     @property
@@ -64,16 +68,26 @@ class Run:
             self._owned.trajectory.output = output
 
     def finish(self, error: BaseException | None = None) -> None:
-        if (scope := self._close(error)) and self._task.reward:
-            score(scope, self._task.reward)
+        try:
+            if (scope := self._close(error)) and self._task.reward:
+                score(scope, self._task.reward)
+        finally:
+            self._end_span()
 
     async def finish_async(self, error: BaseException | None = None) -> None:
-        if (scope := self._close(error)) and self._task.reward:
-            await score_async(scope, self._task.reward)
+        try:
+            if (scope := self._close(error)) and self._task.reward:
+                await score_async(scope, self._task.reward)
+        finally:
+            self._end_span()
 
     def abandon(self) -> None:
         if self._owned is None or not self._owned.closed:
-            self._close(GeneratorExit())
+            self.finish(GeneratorExit())
+
+    def _end_span(self) -> None:
+        if self._owned is not None:
+            self._owned.end_span()
 
     def _enter(self, frame: Frame) -> Frame:
         if frame.untraced:

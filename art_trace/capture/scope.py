@@ -13,6 +13,7 @@ from art_trace.capture.groups import Arguments
 from art_trace.capture.notices import describe
 from art_trace.capture.recorder import Recorder
 from art_trace.capture.snapshot import Snapshot
+from art_trace.otel.spans import Emitter, Handle, emitter
 from art_trace.records import Call, Message, RewardFunction, Trajectory
 from art_trace.store.lookup import find_response
 
@@ -50,6 +51,9 @@ class Scope:
         self.made_calls = False
         self.reached_child_process = False
         self.arguments = Arguments.of({}, recorder.secrets)
+        self.span: Handle | None = None
+        self._emitter: Emitter | None = None
+        self._stored_row: Trajectory | None = None
         self._owner_pid: int | None = None
         self._in_flight: dict[Exchange, None] = {}
         self._latest_by_caller: dict[object, Exchange] = {}
@@ -64,6 +68,21 @@ class Scope:
         self._owner_pid = os.getpid()
         self.arguments = arguments
         self.save()
+        # A run's thousands of rollouts are not the application's traffic.
+        self._emitter = None if self.is_rollout else emitter()
+        if self._emitter is not None:
+            self.span = self._emitter.start_trajectory(self.trajectory)
+
+    def emit_call(self, stored: Call) -> None:
+        """Spans are made from the stored copy, so that they tell no more than the store does."""
+        if self._emitter and self.span and self.is_owner:
+            self._emitter.call(self.span, stored)
+
+    def end_span(self) -> None:
+        """Apart from `close`, because the reward comes after that."""
+        if self._emitter and self.span and self._stored_row and self.is_owner:
+            scored = replace(self._stored_row, reward=self.trajectory.reward)
+            self._emitter.end_trajectory(self.span, scored)
 
     def close(self, error: BaseException | None) -> None:
         self.closed = True
@@ -95,7 +114,7 @@ class Scope:
             metrics=dict(self.trajectory.metrics),
             calls=[],
         )
-        self.recorder.write_trajectory(row)
+        self._stored_row = self.recorder.write_trajectory(row)
 
     def begin(self, exchange: Exchange) -> None:
         self.made_calls = True

@@ -1,4 +1,4 @@
-"""Chat-completions messages to and from the GenAI conventions' messages, which are made of parts."""
+"""Chat-completions messages to and from those of the GenAI conventions, made of parts."""
 
 from __future__ import annotations
 

@@ -18,18 +18,20 @@ Row = dict[str, Any]
 
 DAMAGED = "part of this call was lost to a damaged journal line"
 _LOST_MESSAGE = '{"role":"system","content":"<lost to a damaged journal line>"}'
-_YEAR_9999 = 253_402_300_799
+LATEST_TIME = 253_402_300_799  # The end of the year 9999.
 
 
 def read_segment(segment: Path, content: Iterable[bytes]) -> Iterator[tuple[str, Row]]:
     """Yield (kind, row) for each whole record among a segment's lines."""
-    decoder = _Decoder(writer=segment.stem.partition("-")[0])
+    writer = segment.stem.partition("-")[0]
+    decoder = _Decoder(writer)
     skipped = 0
     for line in content:
         try:
             kind, *values = json.loads(line)
             if kind == lines.HEADER:
                 _check_version(segment, values[0])
+                decoder = _Decoder(writer)
             elif (row := decoder.read(kind, values)) is not None:
                 yield kind, row
         except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError):
@@ -145,7 +147,7 @@ def _finite(value: Any) -> float | None:
 
 def _time(value: Any) -> float | None:
     seconds = _finite(value)
-    return seconds if seconds is not None and 0 <= seconds < _YEAR_9999 else None
+    return seconds if seconds is not None and 0 <= seconds < LATEST_TIME else None
 
 
 _KEYS = ("id", "run", "step", "split")

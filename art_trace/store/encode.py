@@ -14,7 +14,7 @@ from art_trace.store.jsontext import dumps
 
 Record = Call | Trajectory | Reward | Verdict | Step
 
-_KINDS = {
+KINDS = {
     Call: "call",
     Trajectory: "trajectory",
     Reward: "reward",
@@ -37,7 +37,7 @@ class Encoder:
         self._recent_bytes = 0
 
     def add(self, record: Record, written_at: int) -> None:
-        kind = _kind(record)
+        kind = kind_of(record)
         parts = [dumps([kind, written_at, *(getattr(record, f) for f in lines.FIELDS[kind])])[:-1]]
         parts += [self._text_field(getattr(record, field)) for field in lines.TEXT_FIELDS[kind]]
         if isinstance(record, Call):
@@ -106,8 +106,8 @@ class Encoder:
             self._recent_bytes -= sum(len(ints) for _, ints in oldest)
 
 
-def _kind(record: Record) -> str:
-    for record_type, kind in _KINDS.items():
+def kind_of(record: Record) -> str:
+    for record_type, kind in KINDS.items():
         if isinstance(record, record_type):
             return kind
     raise TypeError(f"{type(record).__name__} is not a record")

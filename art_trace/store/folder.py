@@ -13,6 +13,7 @@ JOURNAL = "journal"
 WRITERS = "writers"
 LOCKS = "locks"
 SCRATCH = "scratch"
+SPANS = "spans"
 
 OPEN_SUFFIX = ".jsonl"
 SEALED_SUFFIX = ".sealed"

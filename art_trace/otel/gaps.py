@@ -1,0 +1,46 @@
+"""What a span may lack. A call with such a gap is stored, marked, and kept out of training."""
+
+from __future__ import annotations
+
+from art_trace.records import Call
+from art_trace.wire.responses import HISTORY_MISSING
+from art_trace.wire.shapes import as_objects
+
+NO_CONTENT = "the span has no message content"
+CUT = "the span lost part of the conversation"
+
+FIXES = {
+    NO_CONTENT: "set OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=span_only in the agent, "
+    "or unset OPENINFERENCE_HIDE_*",
+    CUT: "raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT and OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT in the "
+    "agent, and have it send the whole history with each call",
+}
+
+
+def mark(call: Call, gap: str) -> None:
+    call.params[HISTORY_MISSING] = True
+    if call.status == "ok":
+        call.status, call.error = "incomplete", gap
+
+
+def mark_if_evident(call: Call) -> None:
+    """Catch the gaps that show in the messages themselves."""
+    if not call.messages or call.reply is None:
+        mark(call, NO_CONTENT)
+    elif call.params.get(HISTORY_MISSING) or _has_result_without_call(call):
+        mark(call, CUT)
+
+
+def _has_result_without_call(call: Call) -> bool:
+    """The trace of `previous_response_id`, which the GenAI conventions do not record."""
+    for message in call.messages:
+        if as_objects(message.get("tool_calls")):
+            return False
+        if message["role"] == "tool":
+            return True
+    return False
+
+
+def describe(gap: str, count: int) -> str:
+    calls = "1 call" if count == 1 else f"{count:,} calls"
+    return f"{calls} will not train, because {gap}: {FIXES[gap]}"

@@ -1,0 +1,107 @@
+"""A span in OpenTelemetry's GenAI conventions, read as a call."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from art_trace.otel import attributes as names
+from art_trace.otel import gaps, parts
+from art_trace.otel.otlp import Span
+from art_trace.records import Api, Call, Choice
+from art_trace.wire.responses import HISTORY_MISSING
+from art_trace.wire.shapes import Json, as_objects, as_text, without_nulls
+
+_OPERATIONS = ("chat", "generate_content", "text_completion")
+_PARAMS = {**names.NUMERIC_PARAMS, "stop": "gen_ai.request.stop_sequences"}
+_CONTENT = (
+    "gen_ai.system_instructions",
+    "gen_ai.input.messages",
+    "gen_ai.output.messages",
+    "gen_ai.tool.definitions",
+)
+_FINISH_REASONS = {
+    "tool_call": "tool_calls",
+    "tool_use": "tool_calls",
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "max_tokens": "length",
+}
+_UNFINISHED = (None, "error", "incomplete", "cancelled")
+
+
+def is_call(span: Span) -> bool:
+    if "gen_ai.operation.name" in span.attributes:
+        return span.attributes["gen_ai.operation.name"] in _OPERATIONS
+    # The SDK drops the oldest attributes first, and the operation's name is among them.
+    return "gen_ai.output.messages" in span.attributes
+
+
+def read_call(span: Span) -> Call:
+    found = span.attributes
+    content = [_listed(found.get(name)) for name in _CONTENT]
+    system, history, replies, tools = (as_objects(value) for value in content)
+    if system:
+        history.insert(0, {"role": "system", "parts": system})
+    call = Call(
+        api=_api(found),
+        model=as_text(found.get("gen_ai.request.model") or found.get("gen_ai.response.model")),
+        messages=[message for turn in history for message in parts.from_parts(turn)],
+        tools=[parts.chat_tool(tool) for tool in tools] or None,
+        params=without_nulls({key: found.get(name) for key, name in _PARAMS.items()}),
+        response_id=as_text(found.get("gen_ai.response.id")) or None,
+        usage=usage(*(found.get(name) for name in names.USAGE.values())),
+    )
+    stated = found.get("gen_ai.response.finish_reasons")
+    reasons = [as_text(reason) for reason in stated] if isinstance(stated, list) else []
+    call.finish_reason = finish_reason(reasons[0]) if reasons else None
+    if replies:
+        first, *call.other_choices = map(_choice, replies)
+        call.reply, call.finish_reason = first.reply, call.finish_reason or first.finish_reason
+
+    # The Responses API keeps a conversation's earlier turns to itself.
+    is_continued = call.api == "responses" and "gen_ai.conversation.id" in found
+    if found.get(names.LACKS_HISTORY) or (is_continued and names.CALL_ID not in found):
+        call.params[HISTORY_MISSING] = True
+    is_malformed = any("parts" not in message for message in (*history, *replies))
+    if None in content or is_malformed or span.lost_attributes:
+        gaps.mark(call, gaps.CUT)
+    elif replies and call.finish_reason in _UNFINISHED and names.CALL_ID not in found:
+        call.status = "incomplete"
+    return call
+
+
+def usage(prompt: object, completion: object) -> Json | None:
+    if type(prompt) is not int or type(completion) is not int:
+        return None
+    counts = {"prompt_tokens": prompt, "completion_tokens": completion}
+    return {**counts, "total_tokens": prompt + completion}
+
+
+def finish_reason(stated: object) -> str | None:
+    reason = as_text(stated).lower()
+    return _FINISH_REASONS.get(reason, reason) or None
+
+
+def _api(found: dict[str, Any]) -> Api:
+    stated = found.get(names.API) or found.get("openai.api.type")
+    if stated == "responses":
+        return "responses"
+    provider = found.get("gen_ai.provider.name") or found.get("gen_ai.system")
+    return "messages" if stated == "messages" or provider == "anthropic" else "chat"
+
+
+def _choice(message: Json) -> Choice:
+    reply = parts.from_parts(message, "assistant")[-1]
+    return Choice(reply=reply, finish_reason=finish_reason(message.get("finish_reason")))
+
+
+def _listed(value: object) -> list[Any] | None:
+    """An attribute that is a list or its JSON; None if a limit on length has cut it."""
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return None
+    if parsed is None:
+        return []
+    return parsed if isinstance(parsed, list) and parsed == as_objects(parsed) else None

@@ -1,0 +1,181 @@
+"""The receiving end of OTLP/HTTP, without the HTTP: export requests in, trajectories stored."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+
+from google.protobuf import json_format
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
+from art_trace.capture.notices import warn_once
+from art_trace.errors import ArtError
+from art_trace.otel import gaps, otlp, waiting
+from art_trace.otel.merge import merge
+from art_trace.otel.sightings import Sighting, sighting_of
+from art_trace.store import StoreError, access
+from art_trace.store.journal import journal_for
+from art_trace.store.locks import StoreBusy
+
+RETRY_SECONDS = 2.0
+EARLY_ROOTS = 10_000
+"""Most traces never call a model, so only this many of their tops wait for a call to follow."""
+
+_EARLY_BYTES = 32 << 20
+_TURN_SECONDS = 2.0  # Well within the ten seconds that exporters wait for an answer.
+_JSON = "application/json"
+_PROTOBUF = ("application/x-protobuf", "application/protobuf")
+
+
+class Receiver:
+    """Safe across threads. What `receive` has acknowledged is on disk."""
+
+    def __init__(self, store: Path) -> None:
+        self._store = store
+        self._merging = threading.Lock()
+        self._queue: list[tuple[list[Sighting], Future[None]]] = []
+        self._early = _EarlyRoots()
+        self._retry: threading.Timer | None = None
+        self._closed = False
+        with suppress(StoreError):
+            if waiting.files(store):
+                self._retry_later()
+
+    def receive(self, body: bytes, content_type: str) -> bytes:
+        """Raises ArtError for a bad body, and its subclass StoreError if the store is at fault."""
+        media_type = content_type.partition(";")[0].strip().lower()
+        spans = _parse(body, media_type)
+        valid = [span for span in spans if span.trace_id and span.span_id]
+        sightings = [sighting for sighting in map(sighting_of, valid) if sighting is not None]
+        if sightings:
+            self._store_together(sightings)
+        response = _response(sightings, rejected=len(spans) - len(valid))
+        if media_type == _JSON:
+            return json_format.MessageToJson(response, indent=None).encode()
+        return response.SerializeToString()
+
+    def close(self) -> None:
+        """Leave on disk what the next receiver on this store needs."""
+        with self._merging:
+            self._closed = True
+            if self._retry is not None:
+                self._retry.cancel()
+            try:
+                with suppress(StoreBusy):
+                    self._catch_up()
+                waiting.put_aside(self._store, self._early.take_all())
+            except StoreError as error:
+                warn_once(("spans", self._store), str(error))
+
+    def _store_together(self, sightings: list[Sighting]) -> None:
+        """A turn with the database is slow, so one serves every request that is waiting."""
+        outcome: Future[None] = Future()
+        self._queue.append((sightings, outcome))
+        with self._merging:
+            requests = [self._queue.pop(0) for _ in range(len(self._queue))]
+            try:
+                if requests:
+                    self._store_or_put_aside([s for some, _ in requests for s in some])
+            except BaseException as error:
+                for _, waiter in requests:
+                    waiter.set_exception(error)
+            else:
+                for _, waiter in requests:
+                    waiter.set_result(None)
+        outcome.result()
+
+    def _store_or_put_aside(self, sightings: list[Sighting]) -> None:
+        try:
+            self._catch_up()
+            self._merge(sightings)
+        except StoreBusy:
+            waiting.put_aside(self._store, sightings)
+            self._retry_later()
+
+    def _merge(self, sightings: list[Sighting]) -> None:
+        ids = {sighting.trajectory.id for sighting in sightings}
+        # Written within the turn, so that another receiver on this store sees it in its own.
+        with access.reading(self._store, wait=_TURN_SECONDS) as db:
+            merged = merge(db, [*sightings, *self._early.among(ids)])
+            journal_for(self._store).append(*merged.records)
+        self._early.replace(ids, merged.early)
+
+    def _catch_up(self) -> None:
+        for file in waiting.files(self._store):
+            self._merge(waiting.read(file))
+            file.unlink(missing_ok=True)
+
+    def _retry_later(self) -> None:
+        if self._retry is None and not self._closed:
+            self._retry = threading.Timer(RETRY_SECONDS, self._retry_now)
+            self._retry.daemon = True
+            self._retry.start()
+
+    def _retry_now(self) -> None:
+        with self._merging:
+            self._retry = None
+            try:
+                if not self._closed:
+                    self._catch_up()
+            except StoreError:
+                self._retry_later()
+
+
+class _EarlyRoots:
+    """The newest tops of traces that have no trajectory yet, in bounded memory."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, bytes] = {}
+        self._size = 0
+
+    def among(self, ids: set[str]) -> list[Sighting]:
+        return [Sighting.from_line(self._lines[i]) for i in ids if i in self._lines]
+
+    def replace(self, ids: set[str], roots: Sequence[Sighting]) -> None:
+        for trajectory_id in ids:
+            self._forget(trajectory_id)
+        for root in sorted(roots, key=lambda root: root.trajectory.started_at):
+            if root.trajectory.id not in self._lines:
+                line = self._lines[root.trajectory.id] = root.to_line()
+                self._size += len(line)
+        while len(self._lines) > EARLY_ROOTS or self._size > _EARLY_BYTES:
+            self._forget(next(iter(self._lines)))
+
+    def take_all(self) -> list[Sighting]:
+        roots = self.among(set(self._lines))
+        self._lines, self._size = {}, 0
+        return roots
+
+    def _forget(self, trajectory_id: str) -> None:
+        self._size -= len(self._lines.pop(trajectory_id, b""))
+
+
+def _parse(body: bytes, media_type: str) -> list[otlp.Span]:
+    if media_type != _JSON and media_type not in _PROTOBUF:
+        raise ArtError(f"OTLP comes as {_PROTOBUF[0]} or {_JSON}, not {media_type!r}.")
+    try:
+        return otlp.from_json(json.loads(body)) if media_type == _JSON else otlp.from_protobuf(body)
+    except (ValueError, RecursionError) as error:
+        raise ArtError(f"The body is not an OTLP export of traces: {error}.") from None
+
+
+def _response(sightings: list[Sighting], rejected: int) -> ExportTraceServiceResponse:
+    """OTLP's way to warn a sender is a partial success that rejects nothing."""
+    errors = Counter(call.error for s in sightings for call in s.trajectory.calls)
+    notes = []
+    for gap in gaps.FIXES:
+        if errors[gap]:
+            notes.append(f"{gaps.describe(gap, errors[gap])}.")
+            warn_once(gap, notes[-1])
+    if rejected:
+        notes.append(f"Spans with no valid trace id or span id were left out: {rejected}.")
+    response = ExportTraceServiceResponse()
+    if notes:
+        response.partial_success.rejected_spans = rejected
+        response.partial_success.error_message = " ".join(notes)
+    return response
