@@ -1,0 +1,103 @@
+"""`art-trace import` and `art-trace export`"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from art_trace.cli.command import Commands, add_command, existing_store
+from art_trace.cli.output import count, one_line, print_json
+from art_trace.errors import ArtError
+from art_trace.store import Store
+
+_RECORDS = ("trajectory", "call", "reward", "verdict", "step")
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "import",
+        run_import,
+        summary="add exports, OpenAI chat JSONL, OTLP traces or OpenPipe ART's Parquet files",
+        example="art-trace import logs/*.jsonl traces.json",
+    )
+    parser.add_argument(
+        "files", metavar="FILE", nargs="+", type=Path, help="its format is told from its content"
+    )
+    parser = add_command(
+        commands,
+        "export",
+        run_export,
+        summary="write trajectories to a file, whole or for fine-tuning",
+        example="art-trace export all.parquet\n"
+        'art-trace export best.jsonl --format openai --where "reward > 0.5"',
+    )
+    parser.add_argument("file", metavar="FILE", type=Path, help="replaced if it exists")
+    parser.add_argument(
+        "--format",
+        choices=("jsonl", "parquet", "openai"),
+        help="jsonl and parquet lose nothing; openai is fine-tuning JSONL "
+        "(default: parquet for a FILE named so, else jsonl)",
+    )
+    parser.add_argument("--where", metavar="SQL", help="a condition on the trajectories view")
+
+
+def run_import(args: argparse.Namespace) -> None:
+    from art_trace.formats.importing import import_files
+
+    try:
+        report = import_files(Store(args.store).path, args.files)
+    except ArtError as error:
+        raise ArtError(f"{error} Nothing was imported.") from error
+    if args.json:
+        print_json(
+            {
+                "files": report.files,
+                "stored": _by_plural(report.stored, _RECORDS),
+                "already_stored": _by_plural(report.already_stored, _RECORDS),
+                "skipped": list(report.skipped.values()),
+                "untrainable": _with_reasons(report.untrainable),
+            }
+        )
+        return
+    print(f"Stored {_listed(report.stored) or 'nothing new'}.")
+    if known := _listed(report.already_stored):
+        print(f"The store already had {known}.")
+    for skipped in report.skipped.values():
+        print(one_line(f"Skipped {skipped.count:,}: {skipped.reason} (first at {skipped.first})."))
+    for reason, number in report.untrainable.items():
+        print(f"{count(number, 'call')} will not train, because {reason}.")
+
+
+def run_export(args: argparse.Namespace) -> None:
+    from art_trace.formats.exporting import export_file
+
+    form = args.format or ("parquet" if args.file.suffix.lower() == ".parquet" else "jsonl")
+    exported = export_file(existing_store(args).path, args.file, form, args.where)
+    if args.json:
+        kinds = ("trajectory", "conversation") if form == "openai" else _RECORDS
+        written, skipped = _by_plural(exported.written, kinds), _with_reasons(exported.skipped)
+        print_json({"file": args.file, "format": form, "written": written, "skipped": skipped})
+        return
+    print(one_line(f"Wrote {_listed(exported.written) or 'no records'} to {args.file}."))
+    for reason, number in exported.skipped.items():
+        print(one_line(f"Skipped {number:,}: {reason}."))
+
+
+def _plural(kind: str) -> str:
+    return "trajectories" if kind == "trajectory" else f"{kind}s"
+
+
+def _by_plural(counts: Mapping[str, int], kinds: Iterable[str]) -> dict[str, int]:
+    return {_plural(kind): counts.get(kind, 0) for kind in kinds}
+
+
+def _with_reasons(counts: Mapping[str, int]) -> list[dict[str, object]]:
+    return [{"reason": reason, "count": number} for reason, number in counts.items()]
+
+
+def _listed(counts: Mapping[str, int]) -> str:
+    kinds = [kind for kind in (*_RECORDS, "conversation") if counts.get(kind)]
+    phrases = [count(counts[kind], kind, _plural(kind)) for kind in kinds]
+    return " and ".join(filter(None, [", ".join(phrases[:-1]), *phrases[-1:]]))

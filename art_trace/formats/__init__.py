@@ -1,0 +1,1 @@
+"""Files into a store and out of it: one module for each format."""

@@ -1,0 +1,102 @@
+"""Our own export, as JSONL or Parquet: every record of a store, with nothing lost."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from art_trace.formats import parquet
+from art_trace.formats.jsonstream import Values
+from art_trace.formats.report import BadFile
+from art_trace.store import lines, portable
+from art_trace.store.encode import Record
+from art_trace.store.jsontext import dumps
+
+VERSION = 1
+HEADER_KIND = "art-trace"
+VERSION_KEY = "art-trace.version"
+
+_JSON_FIELDS = {"messages", "usage", *(n for names in lines.TEXT_FIELDS.values() for n in names)}
+_NUMBER_TYPES = {
+    **dict.fromkeys(("started_at", "ended_at", "created_at"), "DOUBLE"),
+    **dict.fromkeys(("value", "reward", "advantage"), "DOUBLE"),
+    **dict.fromkeys(("step", "policy_version"), "BIGINT"),
+    **dict.fromkeys(("prompt_token_ids", "token_ids"), "INTEGER[]"),
+    "logprobs": "DOUBLE[]",
+}
+_FIX = "Correct or remove it, or export again"
+
+
+def is_jsonl(first: Any) -> bool:
+    return isinstance(first, dict) and first.get("kind") == HEADER_KIND
+
+
+def is_record(value: Any) -> bool:
+    is_dated = isinstance(value, dict) and bool(value.keys() & {"started_at", "created_at"})
+    return is_dated and value.get("kind") in list(portable.KEYS)
+
+
+def jsonl_lines(records: Iterable[Record]) -> Iterator[bytes]:
+    yield dumps({"kind": HEADER_KIND, "version": VERSION}) + b"\n"
+    for record in records:
+        yield _line(portable.to_object(record))
+
+
+def read_jsonl(values: Values) -> Iterator[Record]:
+    for where, value in values:
+        if is_jsonl(value):  # Exports may have been joined into one file.
+            _check_version(where, value.get("version"))
+        elif isinstance(value, dict):
+            yield _record(where, value)
+        else:
+            raise BadFile(where, "a record must be a JSON object", _FIX)
+
+
+def write_parquet(records: Iterable[Record], target: Path) -> None:
+    names = ["kind", *(name for kind in portable.KEYS for name in portable.field_types(kind))]
+    columns = {name: _NUMBER_TYPES.get(name, "VARCHAR") for name in names}
+    parquet.write(map(_parquet_row, records), target, columns, {VERSION_KEY: str(VERSION)})
+
+
+def read_parquet(file: parquet.ParquetFile) -> Iterator[Record]:
+    version = file.metadata[VERSION_KEY]
+    _check_version(file.path, int(version) if version.isdecimal() else version)
+    for where, row in file.rows():
+        kind = row.get("kind")
+        fields = {"kind": kind}
+        for name in row.keys() & portable.field_types(kind) if kind in portable.KEYS else ():
+            try:
+                is_json = name in _JSON_FIELDS and row[name] is not None
+                fields[name] = json.loads(row[name]) if is_json else row[name]
+            except (ValueError, TypeError, RecursionError):
+                raise BadFile(where, f"{name} is not valid JSON", _FIX) from None
+        yield _record(where, fields)
+
+
+def _parquet_row(record: Record) -> bytes:
+    fields = portable.to_object(record)
+    for name in fields.keys() & _JSON_FIELDS:
+        fields[name] = None if fields[name] is None else _line(fields[name])[:-1].decode()
+    return _line(fields)
+
+
+def _line(value: Any) -> bytes:
+    # Not the store's `dumps`, whose limit on depth would count the levels added here.
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode() + b"\n"
+
+
+def _record(where: str, fields: dict[str, Any]) -> Record:
+    try:
+        return portable.from_object(fields)
+    except portable.BadRecord as error:
+        raise BadFile(where, str(error), _FIX) from None
+
+
+def _check_version(where: object, version: object) -> None:
+    if type(version) is not int or version < 1:
+        raise BadFile(where, f"{version!r} is not a version of the export format", "Export again")
+    if version > VERSION:
+        cause = f"this export has format {version}, and this art-trace reads up to {VERSION}"
+        raise BadFile(where, cause, "Upgrade it with `pip install --upgrade art-trace`")

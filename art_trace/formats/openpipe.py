@@ -1,0 +1,152 @@
+"""OpenPipe ART's Parquet files of trajectory groups, versions 1 and 2."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from art_trace.capture.foreign import call_from_bodies
+from art_trace.capture.groups import group_id
+from art_trace.formats import conversations
+from art_trace.formats.parquet import ParquetFile
+from art_trace.formats.report import BadFile, Report
+from art_trace.records import Api, Call, Trajectory
+from art_trace.store.encode import Record
+from art_trace.wire import chat, responses
+from art_trace.wire.shapes import Json, as_object, as_objects, as_text, without
+
+_NEWEST = 2
+_TURNS = "messages_and_choices"
+_APIS: dict[str, Api] = {
+    "chat_completions": "chat",
+    "responses": "responses",
+    "messages": "messages",
+}
+_FIX = "Write the file again with OpenPipe ART"
+
+
+def is_openpipe(file: ParquetFile) -> bool:
+    return {"group_index", "reward", "messages"} <= file.columns or bool(
+        {"trajectory_json", "format_version"} <= file.columns
+        or "art.trajectory_parquet.version" in file.metadata
+    )
+
+
+def read(file: ParquetFile, report: Report) -> Iterator[Record]:
+    _check_version(file.path, file.metadata.get("art.trajectory_parquet.version", _NEWEST))
+    # Groups are numbered within a file, so ids have to tell files apart.
+    with file.path.open("rb") as content:
+        digest = hashlib.file_digest(content, "sha256").hexdigest()
+    for number, (where, row) in enumerate(file.rows()):
+        found = _version_2(where, row) if "format_version" in row else _version_1(where, row)
+        if found is None:
+            report.skip("the group is empty", where)
+            continue
+        calls = _exchanges(where, as_object(found.get("exchanges")), report)
+        is_timed = bool(calls)
+        for history in (found, *as_objects(found.get("additional_histories"))):
+            calls += _turns(where, history)
+        if not calls:
+            report.skip("the trajectory has no reply from a model", where)
+            continue
+        group = _parsed(where, row, "group_metadata")
+        extras = {"group": group, "logs": found.get("logs")}
+        yield from conversations.records_of(
+            Trajectory(
+                id=group_id(digest, "row", number),
+                group_id=group_id(digest, row.get("group_index")),
+                name=file.path.stem,
+                status="ok",
+                # Version 2 leaves out what has its default value.
+                reward=conversations.checked_reward(where, found.get("reward", 0.0)),
+                metrics=conversations.numeric(as_object(found.get("metrics"))),
+                metadata={k: v for k, v in extras.items() if v} | as_object(found.get("metadata")),
+                calls=calls,
+                started_at=calls[0].started_at if is_timed else time.time(),
+                ended_at=calls[-1].ended_at,
+            )
+        )
+
+
+def _check_version(where: object, version: object) -> None:
+    if str(version) != str(_NEWEST):
+        cause = f"this is OpenPipe ART's format {version}, and art-trace reads 1 and {_NEWEST}"
+        raise BadFile(where, cause, "Try `pip install --upgrade art-trace`")
+
+
+def _version_2(where: str, row: Json) -> Json | None:
+    _check_version(where, row["format_version"])
+    if row.get("trajectory_json") is None:
+        return None
+    found = _parsed(where, row, "trajectory_json")
+    if not isinstance(found, dict):
+        raise BadFile(where, "trajectory_json is not a JSON object", _FIX)
+    return found
+
+
+def _version_1(where: str, row: Json) -> Json | None:
+    """Give the row the shape of version 2, where the model's turns are choices."""
+    if row["reward"] is None and row["messages"] is None:
+        return None
+    items = []
+    for flat in as_objects(row["messages"]):
+        message = without(flat, "trainable") | {"tool_calls": _parsed(where, flat, "tool_calls")}
+        items.append({"message": message} if flat.get("trainable") else message)
+    parsed = {name: _parsed(where, row, name) for name in ("metrics", "metadata", "tools")}
+    return {**parsed, "reward": row["reward"], "logs": row.get("logs"), _TURNS: items}
+
+
+def _turns(where: str, history: Json) -> list[Call]:
+    items = as_objects(history.get(_TURNS))
+    messages = conversations.checked_messages(where, [item.get("message", item) for item in items])
+    # A plain assistant message is an example in the prompt, unless the history has nothing else.
+    turns = [n for n, item in enumerate(items) if n and "message" in item] or [
+        n for n, message in enumerate(messages) if n and message["role"] == "assistant"
+    ]
+    tools = conversations.checked_tools(where, history.get("tools"))
+    calls = conversations.calls_for(messages, turns, tools)
+    for call, turn in zip(calls, turns, strict=True):
+        if "message" in items[turn]:
+            chat.read_response({"choices": [items[turn]]}, call)
+    return calls
+
+
+def _exchanges(where: str, exchanges: Json, report: Report) -> list[Call]:
+    calls = []
+    for name, listed in exchanges.items():
+        for exchange in as_objects(listed):
+            if name not in _APIS:
+                report.skip(f"a call to the {name} API is no conversation", where)
+                continue
+            bodies = (as_object(exchange.get(side)) for side in ("request", "response"))
+            call = call_from_bodies(_APIS[name], *bodies)
+            call.started_at = _seconds(where, exchange.get("start_time"))
+            call.ended_at = _seconds(where, exchange.get("end_time"))
+            calls.append(call)
+    calls.sort(key=lambda call: call.started_at)
+    answered: dict[str | None, Call] = {}
+    for call in calls:
+        if previous := answered.get(as_text(call.params.get("previous_response_id"))):
+            responses.continue_from(previous, call)
+        answered[call.response_id] = call
+    return calls
+
+
+def _seconds(where: str, text: object) -> float:
+    try:
+        moment = datetime.fromisoformat(as_text(text))
+    except ValueError:
+        raise BadFile(where, f"{text!r} is not an ISO time", _FIX) from None
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def _parsed(where: str, row: Json, name: str) -> Any:
+    value = row.get(name)
+    try:
+        return json.loads(value or "null") if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise BadFile(where, f"{name} is not valid JSON", _FIX) from None
