@@ -4,17 +4,36 @@ Both packages ship in one distribution, so these names can change with them; mak
 would freeze them. import-linter keeps the trainer to this one door.
 """
 
+from art_trace.capture.groups import Arguments as Arguments
 from art_trace.capture.rewards import BadReward as BadReward
 from art_trace.capture.rewards import checked_reward as checked_reward
 from art_trace.capture.rewards import function_name as function_name
 from art_trace.capture.training import Rollout as Rollout
 from art_trace.capture.training import route_to_policy as route_to_policy
+from art_trace.proxy.answering import Answering as Answering
+from art_trace.proxy.answering import serving as serving
 from art_trace.proxy.backend import ProviderError as ProviderError
 from art_trace.proxy.backend import Question as Question
-from art_trace.proxy.server import serving as serving
+from art_trace.proxy.forwarding import Providers as Providers
+from art_trace.proxy.forwarding import child_environment as child_environment
+from art_trace.proxy.forwarding import new_session as new_session
+from art_trace.proxy.history import History as History
+from art_trace.proxy.incoming import Incoming as Incoming
+from art_trace.proxy.parties import Reply as Reply
+from art_trace.proxy.parties import Upstream as Upstream
+from art_trace.proxy.program import describe_exit as describe_exit
+from art_trace.proxy.recording import Recording as Recording
+from art_trace.proxy.recording import recorder_for as recorder_for
+from art_trace.proxy.rewards import PostedReward as PostedReward
+from art_trace.proxy.rewards import unknown_response as unknown_response
+from art_trace.proxy.server import Routes as Routes
+from art_trace.proxy.server import listening as listening
+from art_trace.proxy.server import raise_file_limit as raise_file_limit
 from art_trace.records import Choice as Choice
 from art_trace.records import Reward as Reward
 from art_trace.records import Step as Step
 from art_trace.records import Verdict as Verdict
 from art_trace.records import new_id as new_id
+from art_trace.run_health import diagnose as diagnose
 from art_trace.store.journal import journal_for as journal_for
+from art_trace.wire.options import chat_options as chat_options

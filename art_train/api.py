@@ -8,25 +8,31 @@ from importlib.util import find_spec
 from typing import Any, ParamSpec, TypeVar
 
 from art_trace import ArtError
-from art_train.settings import EvalSettings, OnlineSettings
+from art_train.settings import (
+    EvalSettings,
+    ExportSettings,
+    OnlineSettings,
+    ReplaySettings,
+    ScoreSettings,
+)
 
 P = ParamSpec("P")
 S = TypeVar("S")
 Result = dict[str, Any]
 
-_TRAIN_EXTRA = ("torch", "transformers", "peft", "llguidance", "tqdm")
+_TRAIN_EXTRA = ("torch", "transformers", "peft", "llguidance")
 
 
 def _with_keywords_of(
-    settings: Callable[P, S],
+    settings: Callable[P, S], needs: tuple[str, ...] = _TRAIN_EXTRA
 ) -> Callable[[Callable[[S], Result]], Callable[P, Result]]:
     """Give a function of one settings object the signature of that object's constructor."""
 
     def decorate(function: Callable[[S], Result]) -> Callable[P, Result]:
         def command(*args: P.args, **keywords: P.kwargs) -> Result:
-            if missing := [name for name in _TRAIN_EXTRA if find_spec(name) is None]:
+            if missing := [name for name in needs if find_spec(name) is None]:
                 raise ArtError(
-                    f"Training needs {', '.join(missing)}. Install art-trace with its `train` "
+                    f"This needs {', '.join(missing)}. Install art-trace with its `train` "
                     "extra: in a clone, pip install '.[train]'"
                 )
             return function(settings(*args, **keywords))
@@ -55,3 +61,26 @@ def evaluate(settings: EvalSettings) -> Result:
     from art_train.evaluation import run_evaluation
 
     return run_evaluation(settings)
+
+
+@_with_keywords_of(ReplaySettings)
+def replay(settings: ReplaySettings) -> Result:
+    """Train a LoRA adapter on stored trajectories, as `art-train replay` does."""
+    from art_train.replaying.run import run_replay
+
+    return run_replay(settings)
+
+
+@_with_keywords_of(ScoreSettings, needs=())
+def score(settings: ScoreSettings) -> Result:
+    """Give stored trajectories rewards, as `art-train score` does."""
+    from art_train.scoring.stored_scoring import run_scoring
+
+    return run_scoring(settings)
+
+
+@_with_keywords_of(ExportSettings)
+def export(settings: ExportSettings) -> Result:
+    from art_train.exporting import run_export
+
+    return run_export(settings)

@@ -53,7 +53,10 @@ def step_line(step: int, steps: int, metrics: Mapping[str, Any]) -> str:
     parts = [
         f"step {step:>{len(str(steps))}}/{steps}",
         f"reward {number('reward_mean', '.3f')} ± {number('reward_std', '.3f')}",
-        f"entropy {number('entropy', '.2f')}",
+        # Replayed replies were not sampled now, so they say nothing of the policy's entropy.
+        f"loss {number('loss', '.3f')}"
+        if "method" in metrics
+        else f"entropy {number('entropy', '.2f')}",
         f"clipped {number('clipped_share', '.1%')}",
         f"tokens {metrics['tokens_before_sharing']:,} → {metrics['tokens_after_sharing']:,}",
         f"{metrics['seconds']:.1f}s",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -12,10 +12,10 @@ from typing import Any
 from art_trace import ArtError, Store
 from art_trace.trainer_api import new_id
 from art_train.console import Console, counts, printable
-from art_train.logbook import Logbook
 from art_train.rollout.agents import Agents, running_agents
 from art_train.rollout.runner import Assignment
-from art_train.runs import RunFolder
+from art_train.runs.folder import model_and_adapter
+from art_train.runs.logbook import Logbook
 from art_train.scenarios import Scenario, load_scenarios
 from art_train.scoring.verdicts import Judged, judge_for_evaluation, without_a_reply
 from art_train.seeds import derive_seed
@@ -24,6 +24,8 @@ from art_train.settings import EvalSettings
 
 @dataclass(frozen=True)
 class Evaluation:
+    name: str
+    """Its rollouts are those whose `run` this is in the `verdicts` view."""
     reward: float
     scenarios: int
     failures: dict[str, int]
@@ -60,7 +62,8 @@ class Evaluator:
         with self.console.bar("evaluating", len(assignments), "rollout") as bar:
             outcomes, repeated = self.agents.run(assignments, bar.update)
         judged = [judge_for_evaluation(outcome) for outcome in outcomes]
-        self.logbook.rollouts(step, "eval", judged, repeated)
+        attempts = self.logbook.rollouts(judged, repeated)
+        self.logbook.append(self.logbook.verdicts(step, "eval", attempts))
 
         counted = [item for item in judged if item.reward is not None]
         drops = Counter(item.dropped for item in judged if item.dropped)
@@ -76,7 +79,11 @@ class Evaluator:
             self.console.warn(f"{silent} of the evaluated rollouts had no reply from the policy.")
         reward = fmean(item.reward or 0.0 for item in counted)
         return Evaluation(
-            reward, len(judged), {str(k): n for k, n in failures.items()}, dict(drops)
+            self.logbook.run,
+            reward,
+            len(judged),
+            {str(k): n for k, n in failures.items()},
+            dict(drops),
         )
 
 
@@ -95,16 +102,17 @@ def first_complaint(judged: Sequence[Judged]) -> str:
 
 def run_evaluation(settings: EvalSettings) -> dict[str, Any]:
     console, store = Console(), Store(settings.store).path
-    folder = None if settings.run is None else RunFolder.named(store, settings.run)
-    name = folder.base_model() if folder else os.fspath(settings.model or "")
+    name, adapter = model_and_adapter(store, settings.model, settings.run)
     with running_agents(settings, store, console.warn) as agents:
-        scenarios = load_scenarios(settings.scenarios, agents.signature)
+        scenarios = load_scenarios(settings.scenarios or [], agents.signature)
         from art_train.local_model import local_model  # Slow, so the user's mistakes come first.
 
-        with local_model(name, folder.adapter if folder else None, settings) as model:
-            console.say(" ".join(model.describe()))
-            agents.gateway.policy = model.policy
-            logbook = Logbook(store, RunFolder.fresh(store, "eval").name, console)
+        with local_model(name, adapter, settings) as sampler:
+            console.say(sampler.describe())
+            agents.gateway.policy = sampler.policy
+            logbook = Logbook(
+                store, f"eval-{time.strftime('%Y%m%d-%H%M%S')}-{new_id()[:4]}", console
+            )
             evaluator = Evaluator(
                 agents, scenarios, logbook, console, settings.temperature, settings.seed
             )

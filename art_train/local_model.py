@@ -1,8 +1,7 @@
-"""Putting a model together: weights, adapter, tokenizer, engine and policy."""
+"""Putting a model together: weights, adapter and tokenizer, and then an engine and a policy."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -16,57 +15,76 @@ from art_train.model.network import Network
 from art_train.policy.policy import Policy
 from art_train.policy.template import ChatTemplate
 from art_train.policy.vocabulary import Vocabulary
-from art_train.settings import OnlineSettings, RolloutSettings
+from art_train.settings import EngineSettings, LearnerSettings, ModelSettings
 
 _LORA_ALPHA = 32
 """Held fixed, so that one learning rate suits any rank."""
 
 
 @dataclass(frozen=True)
-class LocalModel:
+class LoadedModel:
     name: str
     adapter: Any
     """The PEFT model, or None for the base model alone."""
     network: Network
     vocabulary: Vocabulary
     template: ChatTemplate
-    engine: Engine
-    policy: Policy
 
     def describe(self) -> Iterator[str]:
         dtype = str(self.network.dtype).removeprefix("torch.")
-        context = f"{self.engine.context_limit:,} tokens of context"
-        yield f"{self.name} on {self.network.device.type} in {dtype}, with {context}."
+        yield f"{self.name} on {self.network.device.type} in {dtype}."
         if self.template.uses_fallback:
             yield "Its chat template has no JSON tool calls, so tools use the fallback template."
         if self.network.cache_layout is None:
             yield "Its layers cannot run a prefix tree, so it uses plain rows, which is slower."
 
 
-@contextmanager
-def local_model(name: str, saved: Path | None, settings: RolloutSettings) -> Iterator[LocalModel]:
+@dataclass(frozen=True)
+class Sampler:
+    engine: Engine
+    policy: Policy
+
+    def describe(self) -> str:
+        engine = self.engine
+        return f"Engine: {engine.name}, with {engine.context_limit:,} tokens of context."
+
+
+def load_model(name: str, saved: Path | None, settings: ModelSettings) -> LoadedModel:
     """Load `name` with the `saved` adapter. Without one, a training run gets a new adapter."""
-    if os.path.isdir(name):
-        name = os.path.abspath(name)  # The adapter records it, and is loaded from anywhere.
     device = loading.choose_device(settings.device)
     tokenizer = loading.load_tokenizer(name)
     template = ChatTemplate(tokenizer)
     base = loading.load_base(name, device)
     adapter = None
     if saved is not None:
-        adapter = loading.load_adapter(base, saved, trainable=isinstance(settings, OnlineSettings))
-    elif isinstance(settings, OnlineSettings):
+        adapter = loading.load_adapter(base, saved, trainable=isinstance(settings, LearnerSettings))
+    elif isinstance(settings, LearnerSettings):
         adapter = loading.new_adapter(base, settings.lora_rank, _LORA_ALPHA, settings.seed)
     cpu_linear.accelerate(base)
     network = Network(base)
 
     configured = getattr(base.generation_config, "eos_token_id", None)
-    others = [
-        *(configured if isinstance(configured, list) else [configured]),
-        tokenizer.eos_token_id,
-    ]
-    end_tokens = [template.end_token, *(token for token in others if token is not None)]
+    others = configured if isinstance(configured, list) else [configured]
+    end_tokens = [t for t in (template.end_token, *others, tokenizer.eos_token_id) if t is not None]
     vocabulary = Vocabulary(tokenizer, network.vocab_size, end_tokens)
-    with closing(TorchEngine(network, vocabulary, cache_gb=settings.cache_gb)) as engine:
-        policy = Policy(template, vocabulary, engine, max_tokens=settings.max_tokens)
-        yield LocalModel(name, adapter, network, vocabulary, template, engine, policy)
+    return LoadedModel(name, adapter, network, vocabulary, template)
+
+
+@contextmanager
+def sampling_from(
+    model: LoadedModel, settings: EngineSettings, version: int = 0
+) -> Iterator[Sampler]:
+    """`version` is the number of updates behind the model's present weights."""
+    engine = TorchEngine(
+        model.network, model.vocabulary, cache_gb=settings.cache_gb, version=version
+    )
+    with closing(engine):
+        policy = Policy(model.template, model.vocabulary, engine, max_tokens=settings.max_tokens)
+        yield Sampler(engine, policy)
+
+
+@contextmanager
+def local_model(name: str, saved: Path | None, settings: EngineSettings) -> Iterator[Sampler]:
+    """Sample from a model that is not being trained."""
+    with sampling_from(load_model(name, saved, settings), settings) as sampler:
+        yield sampler

@@ -2,132 +2,198 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from art_trace import ArtError
+from art_train.flags import Settings, count, setting, switch
 
 Function = str | Callable[..., Any]
 PathLike = str | os.PathLike[str]
 Scenarios = PathLike | Sequence[Mapping[str, Any]]
 
 
-@dataclass(frozen=True)
-class Flag:
-    help: str
-    metavar: str | None = None
-    kind: type = str
-    choices: tuple[str, ...] | None = None
-    at_least: float | None = None
-    above: float | None = None
-    repeatable: bool = False
-
-    def problem_with(self, value: Any) -> str | None:
-        if self.choices is not None and value not in self.choices:
-            return "one of " + ", ".join(self.choices)
-        if self.kind is int and type(value) is not int:
-            return "a whole number"
-        if self.kind is float and not (isinstance(value, int | float) and math.isfinite(value)):
-            return "a number"
-        if self.at_least is not None and value < self.at_least:
-            return f"at least {self.at_least:g}"
-        if self.above is not None and value <= self.above:
-            return f"above {self.above:g}"
-        return None
-
-
-def flag_name(field_name: str) -> str:
-    # `from` is a keyword in Python.
-    return "--from" if field_name == "from_run" else "--" + field_name.replace("_", "-")
-
-
-def _setting(default: Any, help: str, metavar: str | None = None, **rules: Any) -> Any:
-    return field(default=default, metadata={"flag": Flag(help, metavar, **rules)})
-
-
-def _count(default: int | None, help: str, at_least: int = 1) -> Any:
-    return _setting(default, help, "N", kind=int, at_least=at_least)
+@dataclass(frozen=True, kw_only=True)
+class StoreSettings(Settings):
+    store: PathLike | None = setting(None, "default: $ART_STORE, else ./.art-trace", "DIR")
 
 
 @dataclass(frozen=True, kw_only=True)
-class RolloutSettings:
-    agent: Function | None = field(default=None, kw_only=False)
-    command: str | None = _setting(
-        None, "train this program in place of MOD:FN; it reads the scenario on stdin", "CMD"
+class ModelSettings(StoreSettings):
+    model: PathLike | None = setting(None, "a Hugging Face model id, or a folder", "M")
+    policy: str | Sequence[str] = setting(
+        (), "the model name to train, if the agent uses several", "NAME", repeatable=True
     )
-    scenarios: Scenarios = _setting(MISSING, "a JSONL, JSON, CSV or Parquet file", "FILE")
-    reward: Function | None = _setting(
+    seed: int = setting(0, "for sampling, the order of the data and a new adapter", "N", kind=int)
+    device: str = setting("auto", "where the model runs", choices=("auto", "cpu", "cuda", "mps"))
+
+    @property
+    def policy_names(self) -> list[str]:
+        return [self.policy] if isinstance(self.policy, str) else list(self.policy)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(ModelSettings):
+    max_tokens: int = count(512, "the longest reply, where the agent sets no limit")
+    engine: str = setting("auto", "what samples replies", choices=("auto", "torch"))
+    cache_gb: float = setting(2.0, "the bound on the engine's KV cache", "GB", kind=float, above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutSettings(EngineSettings):
+    agent: Function | None = field(default=None, kw_only=False)
+    command: str | None = setting(
+        None, "run this program in place of MOD:FN; it reads the scenario on stdin", "CMD"
+    )
+    scenarios: Scenarios | None = setting(None, "a JSONL, JSON, CSV or Parquet file", "FILE")
+    reward: Function | None = setting(
         None, "scores a trajectory; not needed if the agent rewards itself", "MOD:FN"
     )
-    model: PathLike | None = _setting(None, "a Hugging Face model id, or a folder", "M")
-    store: PathLike | None = _setting(None, "default: $ART_STORE, else ./.art-trace", "DIR")
-    policy: str | Sequence[str] = _setting(
-        (),
-        "a model name that the policy answers, if the agent uses several",
-        "NAME",
-        repeatable=True,
-    )
-    seed: int = _setting(0, "for sampling, scenario order and a new adapter", "N", kind=int)
-    max_tokens: int = _count(512, "the longest reply, where the agent sets no limit")
-    timeout: float = _setting(
+    timeout: float = setting(
         600.0, "for one rollout and its reward", "SECONDS", kind=float, above=0
     )
-    workers: int | None = _count(None, "agent processes (default: half the cores, up to 8)")
-    threads: int = _count(32, "rollouts at once in each worker; 1 if the agent is not thread-safe")
-    agent_python: PathLike | None = _setting(None, "the interpreter that runs the agent", "PATH")
-    engine: str = _setting("auto", "what samples replies", choices=("auto", "torch"))
-    device: str = _setting("auto", "where the model runs", choices=("auto", "cpu", "cuda", "mps"))
-    cache_gb: float = _setting(2.0, "the bound on the engine's KV cache", "GB", kind=float, above=0)
-
-    def __post_init__(self) -> None:
-        for setting in fields(self):
-            value, flag = getattr(self, setting.name), setting.metadata.get("flag")
-            if flag is None or (value is None and setting.default is None):
-                continue
-            if expected := flag.problem_with(value):
-                raise ArtError(f"{flag_name(setting.name)} must be {expected}, not {value!r}.")
-        if (self.agent is None) == (self.command is None):
-            raise ArtError("Give either the agent, as MOD:FN, or --command.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalSettings(RolloutSettings):
-    run: str | None = _setting(None, "evaluate this run's adapter, in place of --model", "NAME")
-    temperature: float = _setting(0.0, "0 is greedy", "T", kind=float, at_least=0)
+    workers: int | None = count(None, "agent processes (default: half the cores, up to 8)")
+    threads: int = count(32, "rollouts at once in each worker; 1 if the agent is not thread-safe")
+    agent_python: PathLike | None = setting(None, "the interpreter that runs the agent", "PATH")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.model is None) == (self.run is None):
-            raise ArtError("Give either --model or --run.")
+        _exactly_one(self.agent, self.command, "the agent, as MOD:FN, or --command")
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnlineSettings(RolloutSettings):
-    eval: Scenarios | None = _setting(None, "scenarios to evaluate before and after", "FILE")
-    eval_every: int | None = _count(None, "also evaluate after every N steps")
-    run: str | None = _setting(None, "default: the agent's name and the time", "NAME")
-    from_run: str | None = _setting(None, "start from this run's model and adapter", "RUN")
-    steps: int = _count(30, "updates to make")
-    groups: int = _count(4, "scenarios in each step")
-    rollouts: int = _count(8, "attempts at each scenario, which are compared", at_least=2)
-    lr: float = _setting(2e-4, "AdamW's learning rate", "X", kind=float, at_least=0)
-    temperature: float = _setting(
-        1.0, "for training rollouts, whatever the agent asks", "T", kind=float, above=0
+class JudgeSettings(StoreSettings):
+    judge: str | None = setting(None, "a LiteLLM model that ranks each group's rollouts", "MODEL")
+    judge_url: str | None = setting(
+        None, "the judge's base URL, as an OpenAI client takes it", "URL"
     )
-    lora_rank: int = _count(8, "of a new adapter")
-    token_budget: int = _count(1024, "tokens in one micro-batch; bounds the update's memory")
-    on_error: str = _setting(
+    rubric: str | None = setting(None, "what the judge should value", "TEXT")
+    judge_context: int = count(32_000, "the most tokens in one request to the judge", at_least=1000)
+    judge_concurrency: int = count(8, "requests to the judge at once")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.judge is None and (self.judge_url or self.rubric):
+            raise ArtError("--judge-url and --rubric need --judge MODEL.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnerSettings(ModelSettings):
+    run: str | None = setting(None, "names the run; one that exists is resumed", "NAME")
+    from_run: str | None = setting(None, "start from this run's model and adapter", "RUN")
+    groups: int = count(4, "groups in each step")
+    lr: float = setting(2e-4, "AdamW's learning rate", "X", kind=float, at_least=0)
+    loss: str = setting("grpo", "how the ratio is bounded", choices=("grpo", "cispo", "gspo"))
+    kl: float = setting(
+        0.0, "the weight of KL from the starting policy", "X", kind=float, at_least=0
+    )
+    lora_rank: int = count(8, "of a new adapter")
+    token_budget: int = count(1024, "tokens in one micro-batch; bounds the update's memory")
+    on_error: str = setting(
         "penalize", "for a failed rollout with no reward of its own", choices=("penalize", "drop")
     )
-    error_penalty: float = _setting(
+    error_penalty: float = setting(
         1.0, "how far below its group's lowest reward it lands", "X", kind=float, at_least=0
     )
-    patience: int = _count(5, "stop after this many steps in a row that train nothing")
+    tensorboard: bool = switch("also log each step under the run's folder, for TensorBoard")
+    wandb: str | None = setting(None, "also log each step to this Weights & Biases project", "NAME")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.model is None and self.from_run is None:
             raise ArtError("Give --model, or --from to start from another run.")
+
+    @property
+    def penalty(self) -> float | None:
+        """None if failed rollouts are dropped."""
+        return self.error_penalty if self.on_error == "penalize" else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineSettings(JudgeSettings, LearnerSettings, RolloutSettings):
+    from_store: bool = switch("take the inputs of captured trajectories as the scenarios")
+    where: str | None = setting(None, "with --from-store: a condition on `trajectories`", "SQL")
+    eval: Scenarios | None = setting(None, "scenarios to evaluate before and after", "FILE")
+    eval_every: int | None = count(None, "also evaluate after every N steps")
+    steps: int = count(30, "steps to take")
+    rollouts: int = count(8, "attempts at each scenario, which are compared", at_least=2)
+    temperature: float = setting(
+        1.0, "for training rollouts, whatever the agent asks", "T", kind=float, above=0
+    )
+    patience: int = count(5, "stop after this many steps in a row that train nothing")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _exactly_one(self.scenarios, self.from_store or None, "--scenarios or --from-store")
+        if self.reward is not None and self.judge is not None:
+            raise ArtError("Give --reward or --judge, not both.")
+        if self.where is not None and not self.from_store:
+            raise ArtError("--where needs --from-store.")
+        if self.eval_every is not None and self.eval is None:
+            raise ArtError("--eval-every needs --eval FILE.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(RolloutSettings):
+    run: str | None = setting(None, "evaluate this run's adapter, in place of --model", "NAME")
+    temperature: float = setting(0.0, "0 is greedy", "T", kind=float, at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _exactly_one(self.model, self.run, "--model or --run")
+        if self.scenarios is None:
+            raise ArtError("Give --scenarios FILE.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplaySettings(LearnerSettings):
+    method: str = setting(
+        "grpo", "compare within groups, or imitate the best", choices=("grpo", "sft")
+    )
+    where: str | None = setting(None, "a condition on the `trajectories` view", "SQL")
+    epochs: int = count(1, "passes over the data")
+    min_reward: float | None = setting(
+        None, "sft imitates nothing below it (default: the mean reward)", "X", kind=float
+    )
+    holdout: float = setting(
+        0.1, "the share of groups kept to report on", "X", kind=float, at_least=0, below=1
+    )
+    dry_run: bool = switch("say what would train and what would not, and stop")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.method == "grpo" and self.min_reward is not None:
+            raise ArtError("--min-reward needs --method sft: grpo learns from the worse ones too.")
+        if self.method == "sft" and self.loss != "grpo":
+            raise ArtError("--loss needs --method grpo.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreSettings(JudgeSettings):
+    reward: Function | None = setting(None, "scores one trajectory", "MOD:FN")
+    where: str | None = setting(None, "a condition on the `trajectories` view", "SQL")
+    again: bool = switch("also score what this function or judge has scored before")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _exactly_one(self.reward, self.judge, "--reward or --judge")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(StoreSettings):
+    folder: PathLike | None = field(default=None, kw_only=False)
+    run: str | None = setting(None, "the run to export", "NAME")
+    merge: bool = switch("write a whole model with the adapter merged in")
+    best: bool = switch("take the step that evaluated best, not the latest")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.folder is None or self.run is None:
+            raise ArtError("Give --run NAME, and the folder to write.")
+
+
+def _exactly_one(first: object, second: object, choices: str) -> None:
+    if (first is None) == (second is None):
+        raise ArtError(f"Give either {choices}.")

@@ -38,6 +38,7 @@ class EngineFault(Exception):
 
 
 class Engine(Protocol):
+    name: str
     context_limit: int
     """The most tokens that a prompt and its reply may have together."""
 

@@ -1,29 +1,32 @@
-"""One GRPO update: gradients accumulated over prefix trees, then one optimizer step."""
+"""One update: gradients accumulated over prefix trees, then one optimizer step."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from art_trace import ArtError
 from art_train.learner.logprobs import Decisions, tree_logprobs
-from art_train.learner.loss import clipped_loss
+from art_train.learner.loss import OBJECTIVES, Terms, kl_divergence
 from art_train.learner.replies import SampledReply
-from art_train.learner.tree import prefix_trees
+from art_train.learner.tree import PrefixTree, prefix_trees
 from art_train.model.loading import is_out_of_memory
 from art_train.model.network import Network
 from art_train.policy.vocabulary import Vocabulary
 
 _MAX_GRADIENT_NORM = 1.0
+_SMALLEST_BUDGET = 64
 
 
 @dataclass
 class UpdateMetrics:
     loss: float = 0.0
+    kl: float | None = None
     clipped_share: float = 0.0
     logprob_gap: float = 0.0
     """The largest difference between the learner's and the sampler's logprob of a token."""
@@ -38,28 +41,38 @@ class UpdateMetrics:
 
 class Learner:
     def __init__(
-        self, network: Network, vocabulary: Vocabulary, *, lr: float, token_budget: int
+        self,
+        network: Network,
+        vocabulary: Vocabulary,
+        *,
+        lr: float,
+        token_budget: int,
+        objective: str = "grpo",
+        kl: float = 0.0,
     ) -> None:
-        self.parameters = [p for p in network.model.parameters() if p.requires_grad]
+        self.token_budget = token_budget
+        """Halved whenever an update runs out of memory."""
+        self._parameters = [p for p in network.model.parameters() if p.requires_grad]
+        self._starting_weights = [p.detach().clone() for p in self._parameters]
         self._network = network
         self._vocabulary = vocabulary
-        self._token_budget = token_budget
-        self._optimizer = torch.optim.AdamW(self.parameters, lr=lr, weight_decay=0.0, fused=True)
+        self._objective = objective
+        self._kl = kl
+        self._optimizer = torch.optim.AdamW(self._parameters, lr=lr, weight_decay=0.0, fused=True)
 
     def has_choices(self, reply: SampledReply) -> bool:
         """Whether the policy decided anything in the reply, or the grammar forced all of it."""
-        return any(reply.logprobs) or bool(Decisions.of(reply, self._vocabulary).offsets)
+        return any(reply.logprobs or ()) or bool(Decisions.of(reply, self._vocabulary).offsets)
 
     def update(self, replies: Sequence[SampledReply]) -> UpdateMetrics:
-        try:
-            metrics = self.backward(replies)
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise ArtError(
-                f"The update ran out of memory. Lower --token-budget from {self._token_budget}."
-            ) from error
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters, _MAX_GRADIENT_NORM)
+        while (metrics := self._backward_if_it_fits(replies)) is None:
+            if self.token_budget <= _SMALLEST_BUDGET:
+                raise ArtError(
+                    f"The update ran out of memory even at --token-budget {self.token_budget}. "
+                    "Lower --cache-gb or --max-tokens, or choose a smaller --model."
+                )
+            self.token_budget //= 2
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM)
         if not norm.isfinite():
             raise ArtError("The gradient is not finite, so the update was not made. Lower --lr.")
         metrics.grad_norm = float(norm)
@@ -70,42 +83,105 @@ class Learner:
         """Set the parameters' gradients to those of the mean loss over all sampled tokens."""
         self._optimizer.zero_grad()
         total_tokens = sum(len(reply.token_ids) for reply in replies)
-        # Replies without advantage and forced tokens count in the mean, but need no pass.
-        everything = [Decisions.of(r, self._vocabulary) for r in replies if r.advantage]
-        forced = sum(
-            d.reply.advantage * (len(d.reply.token_ids) - len(d.offsets)) for d in everything
-        )
+        # Forced tokens, and replies without advantage, count in the mean but need no pass.
+        everything = [Decisions.of(r, self._vocabulary) for r in replies if r.advantage or self._kl]
         decided = [decisions for decisions in everything if decisions.offsets]
         total_decisions = sum(len(decisions.offsets) for decisions in decided)
+        metrics = UpdateMetrics(tokens_before_sharing=sum(len(d.path) for d in decided))
+        if self._objective in ("grpo", "gspo"):
+            for d in everything:
+                forced = len(d.reply.token_ids) - len(d.offsets)
+                metrics.loss -= d.reply.advantage * forced / total_tokens
 
-        metrics = UpdateMetrics(loss=-forced / max(total_tokens, 1))
-        for members, logprobs in self._passes(decided, metrics):
-            terms = [(d.reply.logprobs[i], d.reply.advantage) for d in members for i in d.offsets]
-            sampler_logprobs, advantages = logprobs.new_tensor(terms).unbind(dim=1)
-            losses, clipped = clipped_loss(logprobs, sampler_logprobs, advantages)
+        for tree, members in self._trees(decided):
+            reference = self._reference_logprobs(tree, members)
+            over_budget = tree.size > self.token_budget
+            with self._network.recomputing() if over_budget else nullcontext():
+                terms = _terms(members, self._logprobs(tree, members), reference)
+            losses, clipped = OBJECTIVES[self._objective](terms)
             loss = losses.sum() / total_tokens
+            if self._kl and reference is not None:
+                divergence = kl_divergence(terms.logprobs, reference).sum() / total_tokens
+                loss = loss + self._kl * divergence
+                metrics.kl = (metrics.kl or 0.0) + divergence.item()
             loss.backward()
+
+            gaps = (terms.logprobs.detach() - terms.sampler_logprobs).abs()
             metrics.loss += loss.item()
             metrics.clipped_share += clipped.sum().item() / total_decisions
-            gaps = (logprobs.detach() - sampler_logprobs).abs()
             metrics.logprob_gap = max(metrics.logprob_gap, gaps.max().item())
             metrics.logprob_gap_mean += gaps.sum().item() / total_decisions
-        return metrics
-
-    def _passes(
-        self, decided: list[Decisions], metrics: UpdateMetrics
-    ) -> Iterator[tuple[list[Decisions], Tensor]]:
-        """Run each micro-batch forward, and yield its replies with their decisions' logprobs."""
-        paths = [decisions.path for decisions in decided]
-        metrics.tokens_before_sharing = sum(map(len, paths))
-        fork = self._network.cache_layout is not None
-        for tree in prefix_trees(paths, self._token_budget, fork=fork):
-            members = [decided[member] for member in tree.members]
-            replies = [decisions.reply for decisions in members]
-            over_budget = tree.size > self._token_budget
-            with self._network.recomputing() if over_budget else nullcontext():
-                logprobs = tree_logprobs(self._network, self._vocabulary, tree, replies)
             metrics.tokens_after_sharing += tree.size
             metrics.micro_batches += 1
             metrics.recomputed_batches += over_budget
-            yield members, logprobs
+        return metrics
+
+    @torch.no_grad()
+    def surprise(self, replies: Sequence[SampledReply]) -> float:
+        """The sum of the negative logprobs of the replies' tokens."""
+        decided = [d for r in replies if (d := Decisions.of(r, self._vocabulary)).offsets]
+        return -sum(self._logprobs(*batch).sum().item() for batch in self._trees(decided))
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "weights": [parameter.detach() for parameter in self._parameters],
+            "starting_weights": self._starting_weights,
+            "optimizer": self._optimizer.state_dict()["state"],
+        }
+
+    @torch.no_grad()
+    def restore(self, state: dict[str, Any]) -> None:
+        """Take up saved weights and moments; the learning rate stays this learner's."""
+        saved = [*state["weights"], *state["starting_weights"]]
+        for tensor, value in zip([*self._parameters, *self._starting_weights], saved, strict=True):
+            tensor.copy_(value)
+        self._optimizer.load_state_dict(
+            self._optimizer.state_dict() | {"state": state["optimizer"]}
+        )
+
+    def _backward_if_it_fits(self, replies: Sequence[SampledReply]) -> UpdateMetrics | None:
+        # The caller retries only after the handler has ended, which frees the failed pass.
+        try:
+            return self.backward(replies)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return None
+
+    def _trees(self, decided: list[Decisions]) -> Iterator[tuple[PrefixTree, list[Decisions]]]:
+        fork = self._network.cache_layout is not None
+        for tree in prefix_trees([d.path for d in decided], self.token_budget, fork=fork):
+            yield tree, [decided[member] for member in tree.members]
+
+    def _logprobs(self, tree: PrefixTree, members: list[Decisions]) -> Tensor:
+        return tree_logprobs(self._network, self._vocabulary, tree, [d.reply for d in members])
+
+    def _reference_logprobs(self, tree: PrefixTree, members: list[Decisions]) -> Tensor | None:
+        """The starting policy's logprobs, where KL or a missing denominator calls for them."""
+        unrecorded = any(decisions.reply.logprobs is None for decisions in members)
+        if not self._kl and (self._objective == "sft" or not unrecorded):
+            return None
+        with torch.no_grad(), self._as_it_started():
+            return self._logprobs(tree, members)
+
+    @contextmanager
+    def _as_it_started(self) -> Iterator[None]:
+        current = [parameter.data for parameter in self._parameters]
+        try:
+            for parameter, weight in zip(self._parameters, self._starting_weights, strict=True):
+                parameter.data = weight
+            yield
+        finally:
+            for parameter, weight in zip(self._parameters, current, strict=True):
+                parameter.data = weight
+
+
+def _terms(members: list[Decisions], logprobs: Tensor, reference: Tensor | None) -> Terms:
+    rows = [
+        (torch.nan if d.reply.logprobs is None else d.reply.logprobs[i], d.reply.advantage, index)
+        for index, d in enumerate(members)
+        for i in d.offsets
+    ]
+    recorded, advantages, replies = logprobs.new_tensor(rows).unbind(dim=1)
+    stand_in = logprobs.detach() if reference is None else reference
+    return Terms(logprobs, recorded.where(~recorded.isnan(), stand_in), advantages, replies.long())

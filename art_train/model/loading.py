@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import tempfile
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +14,8 @@ import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from art_trace import ArtError
+
+_UNSTATED_CONTEXT = 8192
 
 
 def choose_device(name: str) -> torch.device:
@@ -58,9 +60,18 @@ def _loading(name: str) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_tokenizer(name: str) -> Any:
+def load_config(name: str) -> Any:
     with _loading(name):
-        transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def context_length(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNSTATED_CONTEXT
+
+
+def load_tokenizer(name: str) -> Any:
+    load_config(name)  # Its errors say more about a wrong name than the tokenizer's do.
+    with _loading(name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if not getattr(tokenizer, "chat_template", None):
         raise ArtError(f"{name} has no chat template. Choose an instruction-tuned --model.")
@@ -69,10 +80,9 @@ def load_tokenizer(name: str) -> Any:
 
 def load_base(name: str, device: torch.device) -> Any:
     half = device.type == "cuda" and torch.cuda.is_bf16_supported()
+    # SDPA cannot cap attention scores.
+    capped = getattr(load_config(name).get_text_config(), "attn_logit_softcapping", None)
     with _loading(name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        # SDPA cannot cap attention scores.
-        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             dtype=torch.bfloat16 if half else torch.float32,
@@ -100,12 +110,16 @@ def load_adapter(base: Any, folder: Path, *, trainable: bool) -> Any:
 
 def save_adapter(adapter: Any, folder: Path) -> None:
     """Replace the files one by one: only the weights change, so a crash leaves a whole adapter."""
+    scratch = folder.with_name(f".{folder.name}.new")
+    shutil.rmtree(scratch, ignore_errors=True)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".saving-") as scratch:
-            # Left on "auto", PEFT asks the hub about the base model at every save.
-            adapter.save_pretrained(scratch, save_embedding_layers=False)
-            for file in Path(scratch).iterdir():
+        # Left on "auto", PEFT asks the hub about the base model at every save.
+        adapter.save_pretrained(scratch, save_embedding_layers=False)
+        if folder.exists():
+            for file in scratch.iterdir():
                 file.replace(folder / file.name)
+            scratch.rmdir()
+        else:
+            scratch.rename(folder)
     except Exception as error:  # safetensors reports a full disk with its own type.
         raise ArtError(f"Cannot save the adapter in {folder}: {error}") from error

@@ -24,7 +24,7 @@ def spell_out_tools(messages: list[Message], tools: list[Tool]) -> list[Message]
     for message in messages:
         role, text = message["role"], message["content"]
         if calls := [call["function"] for call in message.get("tool_calls", [])]:
-            written = FORMAT.write([(call["name"], call["arguments"]) for call in calls])
+            written = FORMAT.write([(call["name"], respelled(call["arguments"])) for call in calls])
             text = f"{text}\n{written}" if text else written
         if role == "tool":
             role, text = "user", f"Tool result: {text}"
@@ -36,6 +36,14 @@ def spell_out_tools(messages: list[Message], tools: list[Tool]) -> list[Message]
             plain.append(kept | {"role": role, "content": text})
         after_result = message["role"] == "tool"
     return _with_instructions(plain, _describe(tools)) if tools else plain
+
+
+def respelled(arguments: str) -> str:
+    """Spell JSON as the grammar does, whichever way a client or another model wrote it."""
+    try:
+        return json.dumps(json.loads(arguments or "{}"), ensure_ascii=False)
+    except (ValueError, RecursionError):
+        return arguments
 
 
 def _with_instructions(messages: list[Message], text: str) -> list[Message]:

@@ -19,9 +19,6 @@ from art_train.policy.template import ChatTemplate, TemplateRefusal
 from art_train.policy.vocabulary import GrammarError, Vocabulary
 from art_train.seeds import derive_seed
 
-# No tokenizer averages more, so a longer prompt is refused without the time to tokenize it.
-_MAX_CHARACTERS_PER_TOKEN = 64
-
 
 class Policy:
     def __init__(
@@ -85,7 +82,7 @@ class Policy:
             message = f"The model's chat template refuses these messages: {error}"
             raise ProviderError(message, param="messages") from error
         limit = self._engine.context_limit
-        too_long = len(text) > limit * _MAX_CHARACTERS_PER_TOKEN
+        too_long = self._template.surely_exceeds(text, limit)
         prompt = [] if too_long else self._template.encode(text)
         if too_long or len(prompt) >= limit:
             # Frameworks recognise an overflow by the opening words.

@@ -30,6 +30,8 @@ class ToolFormat:
 
     def write(self, calls: list[tuple[str, str]]) -> str:
         """Spell out (name, arguments) pairs."""
-        assert self.between is not None
-        written = self.between.join(name + self.middle + arguments for name, arguments in calls)
+        assert self.between is not None or len(calls) == 1
+        written = (self.between or "").join(
+            name + self.middle + arguments for name, arguments in calls
+        )
         return self.head + written + self.tail

@@ -14,6 +14,7 @@ from art_train.policy.reply_format import THINK_CLOSE, THINK_OPEN, Reasoning, To
 from art_train.policy.request import Tool
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_MAX_CHARACTERS_PER_TOKEN = 64
 _QUESTION = {"role": "user", "content": "zq-question"}
 
 
@@ -58,6 +59,10 @@ class ChatTemplate:
     def encode(self, text: str) -> list[int]:
         text = _LONE_SURROGATE.sub("\ufffd", text)
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Saves tokenizing a huge text only to refuse it."""
+        return len(text) > tokens * _MAX_CHARACTERS_PER_TOKEN
 
     def reasoning_after(self, prompt: str) -> Reasoning:
         ending = prompt[-64:].rstrip()

@@ -10,9 +10,6 @@ from art_trace import Call
 Failure = Literal["agent_error", "timeout", "context_overflow", "worker_died"]
 """Usually the model's doing, so it is something to learn from."""
 
-Exclusion = Literal["engine_fault", "discarded"]
-"""Never the model's doing."""
-
 
 @dataclass(kw_only=True)
 class Outcome:
@@ -23,8 +20,10 @@ class Outcome:
     called_a_model: bool = False
     reward: float | None = None
     reward_source: str = ""
+    reward_reason: str | None = None
     failure: Failure | None = None
-    exclusion: Exclusion | None = None
+    exclusion: str | None = None
+    """A reason to leave it out that is not the model's doing, such as `engine_fault`."""
     detail: str | None = None
     """What to tell the user about the failure, the exclusion or the missing reward."""
     interrupted: bool = False

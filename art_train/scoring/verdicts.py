@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,6 +45,27 @@ def judge_for_training(outcomes: Sequence[Outcome], error_penalty: float | None)
             groups[item.outcome.group_id].append(item)
     for group in groups.values():
         _compare(group, error_penalty)
+    return judged
+
+
+def judge_for_imitation(outcomes: Sequence[Outcome], min_reward: float | None) -> list[Judged]:
+    """Keep the best of each group if it reaches `min_reward`; with None, all that finished."""
+    judged = [Judged(outcome, reward=outcome.reward) for outcome in outcomes]
+    best: defaultdict[str, float] = defaultdict(lambda: -math.inf)
+    for item in judged:
+        outcome = item.outcome
+        item.dropped = outcome.exclusion or without_a_reply(outcome) or outcome.failure
+        if item.dropped is None and item.reward is not None:
+            best[outcome.group_id] = max(best[outcome.group_id], item.reward)
+    for item in judged:
+        if item.dropped is not None or min_reward is None:
+            continue
+        if item.reward is None:
+            item.dropped = "unscored"
+        elif item.reward < best[item.outcome.group_id]:
+            item.dropped = "not_best"
+        elif item.reward < min_reward:
+            item.dropped = "below_threshold"
     return judged
 
 

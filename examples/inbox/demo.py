@@ -5,25 +5,12 @@ import sys
 from pathlib import Path
 
 import task
+from results import accuracy, evaluated
 
 import art_trace as art
 import art_train
 
 HERE = Path(__file__).parent
-
-
-def evaluated(store, run, step):
-    """The held-out trajectories of a run at one step, by question."""
-    rows = store.sql(
-        "SELECT trajectory_id FROM verdicts WHERE run = ? AND step = ? AND split = 'eval'",
-        [run, step],
-    )
-    ids = ", ".join(f"'{row['trajectory_id']}'" for row in rows)
-    return {t.input["question"]: t for t in store.trajectories(f"id IN ({ids})")}
-
-
-def accuracy(trajectories):
-    return sum(t.reward == 1 for t in trajectories.values()) / len(trajectories)
 
 
 def show(title, trajectory):
@@ -37,7 +24,7 @@ def show(title, trajectory):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=24)
     options = parser.parse_args()
 
     result = art_train.online(
@@ -47,12 +34,12 @@ def main():
         reward=task.score,
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
         steps=options.steps,
+        lr=1.5e-4,
         seed=options.seed,
     )
 
-    store = art.Store()
-    before = evaluated(store, result["run"], 0)
-    after = evaluated(store, result["run"], result["steps"])
+    before = evaluated(result["run"], 0)
+    after = evaluated(result["run"], result["steps"])
     question = task.HELD_OUT[1]["question"]
     show("Before training", before[question])
     show("After training", after[question])

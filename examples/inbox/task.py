@@ -23,6 +23,7 @@ def _scenarios(emails):
 _shuffled = random.Random(0).sample(INBOX, len(INBOX))
 HELD_OUT = _scenarios(_shuffled[:HELD_OUT_TOPICS])
 TRAINING = _scenarios(_shuffled[HELD_OUT_TOPICS:])
+TRUTH = {scenario["question"]: scenario for scenario in TRAINING + HELD_OUT}
 
 
 def score(t) -> float:
@@ -31,6 +32,7 @@ def score(t) -> float:
     Finding the email earns a little on its own. The untrained model hardly ever gets both turns
     right, and a group whose rollouts all score 0 teaches nothing.
     """
-    if not any(m["role"] == "tool" and m["content"] == t.input["email"] for m in t.messages):
+    truth = TRUTH[t.input["question"]]
+    if not any(m["role"] == "tool" and m["content"] == truth["email"] for m in t.messages):
         return 0.0
-    return 1.0 if t.output.lower() == t.input["answer"].lower() else 0.25
+    return 1.0 if t.output.lower() == truth["answer"].lower() else 0.25

@@ -63,7 +63,7 @@ def train(write_agent, tiny_model):
 
     def run(source, scenarios=({"q": "hi"},), **options):
         write_agent(source)
-        settings = {"steps": 1, "groups": len(scenarios), "rollouts": 4, "model": tiny_model}
+        settings = {"steps": 1, "groups": len(scenarios or []), "rollouts": 4, "model": tiny_model}
         settings |= {"reward": "agent.py:varied", "cache_gb": 0.01}
         return art_train.online("agent.py:agent", scenarios=scenarios, **settings | options)
 

@@ -9,7 +9,9 @@ import time
 
 import pytest
 
+import art_trace as art
 from art_train import cli
+from art_train.commands import COMMANDS
 
 AGENT = "def agent(q):\n    print('chatter')\n    return ask(q)"
 SPAWNER = """
@@ -113,11 +115,32 @@ def test_a_mistake_is_one_clear_error_before_any_training(
     assert cli.main(command(*extra)) == 1
     err = capfd.readouterr().err
     assert words in err and "Traceback" not in err
-    assert not (project / ".art-trace").exists()
+    assert not art.Store().trajectories()
 
 
-@pytest.mark.parametrize("arguments", [[], ["online"], ["eval"]])
+@pytest.mark.parametrize("arguments", [[], *([name] for name in COMMANDS)])
 def test_help_has_an_example(arguments, capsys):
     with pytest.raises(SystemExit):
         cli.main([*arguments, "--help"])
     assert "example:\n  art-train " in capsys.readouterr().out
+
+
+def test_a_config_file_sets_any_flag_and_the_command_line_wins(
+    write_agent, command, project, capfd
+):
+    write_agent(AGENT)
+    config = project / "train.toml"
+    config.write_text('\ufeffsteps = 9\nrun = "r"\nlora-rank = 2\npolicy = ["m"]\njson = true\n')
+    assert cli.main(command("--config", "train.toml")) == 0
+    result = json.loads(capfd.readouterr().out)
+    assert (result["run"], result["steps"]) == ("r", 2)
+    assert json.loads((project / result["adapter"] / "adapter_config.json").read_text())["r"] == 2
+
+    for text, words in [
+        ("rolouts = 4", "no setting 'rolouts'. Did you mean 'rollouts'?"),
+        ('rollouts = "many"', "--rollouts must be a whole number"),
+        ("rollouts 4", "not valid TOML"),
+    ]:
+        config.write_text(text)
+        assert cli.main(command("--config", "train.toml")) == 1
+        assert words in capfd.readouterr().err

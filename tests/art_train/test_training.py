@@ -1,15 +1,15 @@
 """Whole runs through the Python functions."""
 
 import asyncio
-import json
 
 import duckdb
 import peft
 import pytest
 import transformers
 
+import art_trace as art
 import art_train
-from art_trace import ArtError
+from art_train import cli
 from tests.art_train import tiny
 
 PLAIN = "def agent(q):\n    return ask(q)"
@@ -105,7 +105,9 @@ def test_evaluation_counts_failures_as_zero_and_reports_them(write_agent, tiny_m
             art.reward({"good": 1, "skip": 0}[q])
     """)
     scenarios = [{"q": "good"}, {"q": "raises"}, {"q": "skip"}]
-    assert art_train.evaluate("agent.py:agent", scenarios=scenarios, model=tiny_model) == {
+    result = art_train.evaluate("agent.py:agent", scenarios=scenarios, model=tiny_model)
+    assert result == {
+        "name": result["name"],
         "reward": 0.5,
         "scenarios": 3,
         "failures": {"agent_error": 1},
@@ -113,12 +115,40 @@ def test_evaluation_counts_failures_as_zero_and_reports_them(write_agent, tiny_m
     }
 
 
-def test_a_run_is_never_overwritten_and_a_newer_format_is_refused(train, store):
-    train(PLAIN, run="kept")
-    with pytest.raises(ArtError, match="already exists"):
-        train(PLAIN, run="kept")
-    file = store.path / "runs" / "kept" / "run.json"
-    assert json.loads(file.read_text())["format"] == 1
-    file.write_text(json.dumps({"format": 2}))
-    with pytest.raises(ArtError, match="Upgrade art-trace"):
-        train(PLAIN, from_run="kept")
+def test_captured_inputs_become_the_scenarios(train, store):
+    for question in ("one", "two", "two", "skipped"):
+        art.trajectory(lambda q: q)(question)
+    art.trajectory(lambda other: other)("does not fit the agent")
+    options = {"from_store": True, "where": "output <> '\"skipped\"'", "groups": 2, "steps": 2}
+    for run in ("first", "second"):
+        train(PLAIN, None, run=run, **options)
+        rollouts = store.trajectories(f"(metadata ->> 'run') = '{run}'")
+        assert sorted(t.input["q"] for t in rollouts) == ["one"] * 8 + ["two"] * 8
+    with pytest.raises(art.ArtError, match="an input with the keys question"):
+        train("def agent(question): ...", None, **options)
+
+
+def test_a_merged_export_is_a_plain_model_with_the_adapters_logprobs(train, store, project):
+    train(PLAIN, run="r", steps=2, lr=0.02, eval=[{"q": "held out"}])
+    for folder, flags in (("merged", ["--merge"]), ("adapter", ["--best"])):
+        assert cli.main(["export", "--run", "r", folder, *flags]) == 0
+    calls = calls_of(store, "r", 2, "eval")
+    assert not (project / "merged" / "adapter_config.json").exists()
+    assert_sampled_by(transformers.AutoModelForCausalLM.from_pretrained("merged"), calls)
+    assert_sampled_by(peft.AutoPeftModelForCausalLM.from_pretrained("adapter").eval(), calls)
+    assert transformers.AutoTokenizer.from_pretrained("merged").chat_template == tiny.CHATML
+    assert cli.main(["export", "--run", "r", "merged"]) == 1
+
+
+def test_steps_also_reach_tensorboard_and_wandb(train, store, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    train(PLAIN, run="r", steps=2, tensorboard=True, wandb="project")
+    folder = store.path / "runs" / "r"
+    logged = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("reward_mean")
+    stored = [row["reward_mean"] for row in store.sql("SELECT * FROM steps ORDER BY step")]
+    assert [event.value for event in logged] == pytest.approx(stored)
+    (file,) = folder.glob("wandb/offline-*/*.wandb")
+    assert b"tokens_after_sharing" in file.read_bytes()

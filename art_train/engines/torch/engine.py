@@ -14,24 +14,28 @@ from art_train.engines.contract import EngineFault, Generation, Sample
 from art_train.engines.torch.runners import RowRunner, Runner, TreeRunner
 from art_train.engines.torch.sampling import draw
 from art_train.engines.torch.sequence import Sequence
+from art_train.model.loading import context_length
 from art_train.model.network import Network
 from art_train.policy.vocabulary import Vocabulary
 
 _MAX_BATCH = 256
-_UNSTATED_CONTEXT = 8192
 
 
 class TorchEngine:
-    def __init__(self, network: Network, vocabulary: Vocabulary, *, cache_gb: float) -> None:
+    name = "torch"
+
+    def __init__(
+        self, network: Network, vocabulary: Vocabulary, *, cache_gb: float, version: int = 0
+    ) -> None:
         layout = network.cache_layout
         self.runner: Runner = (
             TreeRunner(network, layout, cache_gb) if layout else RowRunner(network)
         )
-        context = getattr(network.config, "max_position_embeddings", None) or _UNSTATED_CONTEXT
+        context = context_length(network.config)
         self.context_limit: int = min(context, self.runner.capacity or context)
         self._network = network
         self._vocabulary = vocabulary
-        self._policy_version = 0
+        self._policy_version = version
         self._arrivals: SimpleQueue[Sequence | None] = SimpleQueue()
         self._running: list[Sequence] = []
         self._weights = threading.Lock()

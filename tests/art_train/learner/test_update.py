@@ -2,10 +2,14 @@ import pytest
 import torch
 
 from art_trace import ArtError
-from art_train.learner.loss import clipped_loss
+from art_train.learner.loss import Terms, grpo
 from art_train.learner.replies import SampledReply
 from art_train.learner.update import Learner
 from tests.art_train import tiny
+
+
+def clipped_loss(logprobs, sampler_logprobs, advantages):
+    return grpo(Terms(logprobs, sampler_logprobs, advantages, torch.arange(len(logprobs))))
 
 
 @pytest.mark.parametrize(
@@ -59,5 +63,78 @@ def test_running_out_of_memory_names_the_flag(monkeypatch):
     network = tiny.make_network()
     monkeypatch.setattr(network, "row", lambda tokens: torch.empty(2**50))
     reply = SampledReply(prompt=[5], token_ids=[6], logprobs=[-1.0], advantage=1.0)
-    with pytest.raises(ArtError, match="Lower --token-budget"):
+    with pytest.raises(ArtError, match="out of memory even at --token-budget"):
         Learner(network, tiny.vocabulary(), lr=0, token_budget=99).update([reply])
+
+
+def test_after_running_out_of_memory_a_smaller_budget_gives_the_same_gradient(monkeypatch):
+    replies = [
+        SampledReply(prompt=[n] * 60, token_ids=[6], logprobs=None, advantage=n - 7.5)
+        for n in range(5, 11)
+    ]
+    roomy, cramped = tiny.make_network(), tiny.make_network()
+    Learner(roomy, tiny.vocabulary(), lr=0, token_budget=512).update(replies)
+    tree = cramped.tree
+    monkeypatch.setattr(
+        cramped,
+        "tree",
+        lambda tokens, how: tree(tokens, how) if len(tokens) < 130 else torch.empty(2**50),
+    )
+    learner = Learner(cramped, tiny.vocabulary(), lr=0, token_budget=512)
+    assert learner.update(replies).micro_batches == 3 and learner.token_budget == 128
+    assert tiny.relative_error(tiny.gradient(cramped.model), tiny.gradient(roomy.model)) < 1e-4
+
+
+def test_the_starting_policy_stays_the_denominator_and_the_kl_reference():
+    stock, network = tiny.make_stock(), tiny.make_network()
+    reply = SampledReply(prompt=[5, 6], token_ids=[7, 8, 9], logprobs=None, advantage=1.0)
+    start = tiny.stock_logprobs(stock, [5, 6], [7, 8, 9]).detach()
+    learner = Learner(network, tiny.vocabulary(), lr=0.001, token_budget=99, kl=0.5)
+    assert learner.update([reply]).kl == pytest.approx(0, abs=1e-6)
+
+    stock.get_base_model().load_state_dict(network.model.state_dict())
+    moved = tiny.stock_logprobs(stock, [5, 6], [7, 8, 9]) - start
+    divergence = ((-moved).exp() + moved - 1).mean()
+    (0.5 * divergence - moved.exp().clamp(max=1.28).mean()).backward()
+    metrics = learner.backward([reply])
+    assert metrics.kl == pytest.approx(divergence.item(), rel=1e-2) and metrics.kl > 1e-4
+    assert tiny.relative_error(tiny.gradient(network.model), tiny.gradient(stock)) < 1e-4
+
+
+def test_sft_is_the_stock_cross_entropy():
+    stock, network = tiny.make_stock(), tiny.make_network()
+    loss = stock(
+        input_ids=torch.tensor([[5, 6, 7, 8]]), labels=torch.tensor([[-100, -100, 7, 8]])
+    ).loss
+    loss.backward()
+    reply = SampledReply(prompt=[5, 6], token_ids=[7, 8], logprobs=None, advantage=1.0)
+    learner = Learner(network, tiny.vocabulary(), lr=0, token_budget=99, objective="sft")
+    assert learner.backward([reply]).loss == pytest.approx(loss.item())
+    assert learner.surprise([reply]) == pytest.approx(2 * loss.item())
+    assert tiny.relative_error(tiny.gradient(network.model), tiny.gradient(stock)) < 1e-4
+
+
+@pytest.mark.parametrize("objective", ["cispo", "gspo"])
+def test_the_other_objectives_follow_their_formulas(objective):
+    stock, network, replies, losses = tiny.make_stock(), tiny.make_network(), [], []
+    cases = [([7, 8], [0.1, -0.3], 1.0), ([7, 9, 9], [2.0, 0, 0], 0.5), ([4], [0.2], -1.5)]
+    for token_ids, drift, advantage in cases:
+        logprobs = tiny.stock_logprobs(stock, [5, 6], token_ids)
+        old = logprobs.detach() - torch.tensor(drift)
+        replies.append(
+            SampledReply(
+                prompt=[5, 6], token_ids=token_ids, logprobs=old.tolist(), advantage=advantage
+            )
+        )
+        if objective == "cispo":
+            losses.append(-(torch.tensor(drift).exp().clamp(max=5) * advantage * logprobs).sum())
+        else:
+            ratio = (logprobs - old).mean().exp()
+            bounded = torch.min(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage)
+            losses.append(-bounded * len(token_ids))
+    (sum(losses) / 6).backward()
+    learner = Learner(network, tiny.vocabulary(), lr=0, token_budget=99, objective=objective)
+    assert learner.backward(replies).clipped_share == pytest.approx(
+        {"cispo": 1 / 6, "gspo": 0.5}[objective]
+    )
+    assert tiny.relative_error(tiny.gradient(network.model), tiny.gradient(stock)) < 1e-4

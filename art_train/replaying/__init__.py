@@ -1,0 +1,1 @@
+"""Training on stored trajectories, without running the agent."""

@@ -1,0 +1,1 @@
+"""What every training run has, online or replayed: a folder, checkpoints and a record of steps."""

@@ -1,0 +1,59 @@
+"""The one file from which a run resumes. Replacing it is what commits a step."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from art_trace import ArtError
+from art_train.learner.update import Learner
+
+
+@dataclass
+class Progress:
+    """Sampling and the order of the data follow from the seed and the step, so this is all."""
+
+    updates: int = 0
+    history: list[dict[str, Any]] = field(default_factory=list)
+    """Each finished step's metrics."""
+    verdicts: list[dict[str, Any]] = field(default_factory=list)
+    """The last step's, which a crash may have kept from the store."""
+    before: float | None = None
+    """The evaluation, or the held-out loss, before the first step."""
+    best_reward: float | None = None
+    best_step: int | None = None
+
+    @property
+    def step(self) -> int:
+        return len(self.history)
+
+
+def save_checkpoint(file: Path, learner: Learner, progress: Progress) -> None:
+    scratch = file.with_suffix(".new")
+    try:
+        with open(scratch, "wb") as out:
+            torch.save({"learner": learner.state(), "progress": asdict(progress)}, out)
+            out.flush()
+            os.fsync(out.fileno())
+        scratch.replace(file)
+    except (OSError, RuntimeError) as error:
+        scratch.unlink(missing_ok=True)
+        raise ArtError(
+            f"Cannot save {file}: {error}. Free some space; the same --run then resumes."
+        ) from error
+
+
+def load_checkpoint(file: Path, learner: Learner) -> Progress:
+    try:
+        saved = torch.load(file, map_location="cpu", weights_only=True)
+        learner.restore(saved["learner"])
+        return Progress(**saved["progress"])
+    except Exception as error:  # Zip, pickle and shape errors alike.
+        cause = str(error).partition("\n")[0]
+        raise ArtError(
+            f"Cannot resume from {file}: {cause}\nStart another --run with --from this one."
+        ) from error

@@ -1,0 +1,134 @@
+"""A run in progress: its learner, and what happens when a step is committed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from art_trace.trainer_api import Step, Verdict, diagnose
+from art_train.console import Console, step_line
+from art_train.learner.replies import SampledReply
+from art_train.learner.update import Learner
+from art_train.local_model import LoadedModel, load_model
+from art_train.model.loading import save_adapter
+from art_train.runs.checkpoint import Progress, load_checkpoint, save_checkpoint
+from art_train.runs.folder import RunPlan
+from art_train.runs.logbook import Logbook
+from art_train.runs.trackers import Tracker, scalars, tracking
+from art_train.scoring.verdicts import Judged
+
+
+@contextmanager
+def open_run(plan: RunPlan, objective: str, console: Console) -> Iterator[Session]:
+    """Load the model, and take the run up where its checkpoint left it."""
+    model = load_model(plan.model, plan.origin, plan.settings)
+    with plan.folder.locked(), tracking(plan) as trackers:
+        session = Session(plan, model, objective, console, trackers)
+        try:
+            yield session
+        except KeyboardInterrupt:
+            if plan.folder.checkpoint.exists():
+                console.say(
+                    f"Finished steps are saved. --run {plan.folder.name} resumes from them."
+                )
+            raise
+
+
+class Session:
+    def __init__(
+        self,
+        plan: RunPlan,
+        model: LoadedModel,
+        objective: str,
+        console: Console,
+        trackers: list[Tracker],
+    ) -> None:
+        settings = plan.settings
+        self.model = model
+        self.folder = plan.folder
+        self.console = console
+        self.logbook = Logbook(plan.store, plan.folder.name, console)
+        self.learner = Learner(
+            model.network,
+            model.vocabulary,
+            lr=settings.lr,
+            token_budget=settings.token_budget,
+            objective=objective,
+            kl=settings.kl,
+        )
+        self.progress = Progress()
+        self._trackers = trackers
+        self._concerns: set[str] = set()
+        plan.write_description()
+        console.say(f"Run {self.folder.name}: " + "\n".join(model.describe()))
+        if plan.resuming:
+            self.progress = load_checkpoint(self.folder.checkpoint, self.learner)
+            self._publish()
+            console.say(f"Resuming after step {self.progress.step}.")
+
+    def update(self, replies: Sequence[SampledReply]) -> dict[str, Any]:
+        budget = self.learner.token_budget
+        metrics = self.learner.update(replies)
+        self.progress.updates += 1
+        if self.learner.token_budget < budget:
+            self.console.warn(
+                f"Out of memory, so --token-budget is now {self.learner.token_budget}."
+            )
+        elif metrics.recomputed_batches:
+            self.console.warn(
+                f"Some calls are longer than --token-budget {budget}, so their activations are "
+                "recomputed to save memory. Raise it to go faster."
+            )
+        return asdict(metrics)
+
+    def commit(self, judged: Sequence[Judged], metrics: dict[str, Any], steps: int) -> None:
+        """Finish a step. The store hears of it only once it can no longer be lost."""
+        progress = self.progress
+        progress.history.append(metrics)
+        progress.verdicts = list(map(asdict, self.logbook.verdicts(progress.step, "train", judged)))
+        self._save()
+        self.console.say(step_line(progress.step, steps, metrics))
+
+    def amend(self, **metrics: float) -> None:
+        """Add to the last step what was measured after it."""
+        progress = self.progress
+        progress.history[-1] |= metrics
+        reward = metrics.get("eval_reward")
+        if reward is not None and (progress.best_reward is None or reward >= progress.best_reward):
+            progress.best_reward, progress.best_step = reward, progress.step
+        self._save()
+
+    def warn_of_concerns(self, eval_before: float | None = None) -> None:
+        for concern in diagnose(self.progress.history, eval_before):
+            if concern.kind not in self._concerns:
+                self._concerns.add(concern.kind)
+                self.console.warn(concern.text)
+
+    def result(self) -> dict[str, Any]:
+        history = self.progress.history
+        return {
+            "run": self.folder.name,
+            "adapter": str(self.folder.adapter),
+            "steps": self.progress.step,
+            "updates": self.progress.updates,
+            "seconds": sum(metrics["seconds"] for metrics in history),
+            "drops": dict(sum((Counter(metrics["drops"]) for metrics in history), Counter())),
+        }
+
+    def _save(self) -> None:
+        save_checkpoint(self.folder.checkpoint, self.learner, self.progress)
+        self._publish()
+        for track in self._trackers:
+            track(self.progress.step, scalars(self.progress.history[-1]))
+
+    def _publish(self) -> None:
+        """Everything here follows from the checkpoint, so after a crash it is simply done again."""
+        progress = self.progress
+        save_adapter(self.model.adapter, self.folder.adapter)
+        if progress.best_step == progress.step:
+            save_adapter(self.model.adapter, self.folder.best)
+        step = Step(run=self.folder.name, step=progress.step, metrics=progress.history[-1])
+        self.logbook.append([*(Verdict(**fields) for fields in progress.verdicts), step])
