@@ -91,14 +91,12 @@ def of_several_runs(runs: Sequence[Run]) -> list[Chart]:
 
     evaluations = [Trace(run.name, run.evaluations, n, "dots") for n, run in enumerate(runs)]
     seconds = lines(lambda run: run.series("seconds"))
-    trained = lines(lambda run: run.share("trained_rollouts", "rollouts"))
     charts = [
         Chart(*_REWARD, [_reward(run, run.name, colour) for colour, run in enumerate(runs)]),
         Chart("evaluation", "Evaluation", "Mean reward on held-out scenarios", evaluations),
         Chart(*_ENTROPY, lines(lambda run: run.series("entropy"))),
         Chart(*_CLIPPED, lines(lambda run: run.series("clipped_share")), "share"),
         Chart("time", "Time", "Seconds for each step", seconds, "seconds"),
-        Chart("trained", "Rollouts trained", "The rest were dropped", trained, "share"),
     ]
     return [chart for chart in charts if chart.drawn]
 

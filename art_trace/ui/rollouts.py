@@ -54,7 +54,7 @@ class Rollout:
         marks: dict[str, Literal["yes", "maybe"]] = {}
         for run in {verdict["run"] for verdict in used}:
             if (calls := self._policy_calls(run, delivered)) is None:
-                marks = {call.id: "maybe" for call in delivered} | marks
+                marks |= {call.id: "maybe" for call in delivered if call.id not in marks}
             else:
                 marks |= {call.id: "yes" for call in calls}
         return marks

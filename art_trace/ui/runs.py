@@ -73,7 +73,8 @@ class Run:
         latest = next(reversed(self.steps.values()), {})
         if method := as_text(latest.get("method") or self.description.settings.get("method")):
             return f"replay ({method})"
-        return "online" if self.steps or self.description.model else "evaluation"
+        trains = self.steps or self.description.model or max(self.evaluated, default=0)
+        return "online" if trains else "evaluation"
 
     @cached_property
     def concerns(self) -> list[Concern]:

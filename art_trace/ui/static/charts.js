@@ -1,7 +1,7 @@
 // Draws each .plot from the JSON in its data-chart, with uPlot.
 const drawn = new Map();
 const FONT = "11px system-ui, sans-serif";
-const STEP_TICKS = [0, 1, 2, 3, 4, 5].flatMap((power) => [1, 2, 5].map((n) => n * 10 ** power));
+const WHOLE_TICKS = [0, 1, 2, 3, 4, 5].flatMap((power) => [1, 2, 5].map((n) => n * 10 ** power));
 const DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 
 const resizes = new ResizeObserver((entries) => {
@@ -49,12 +49,13 @@ function draw(element, view) {
         y: { range: (_, low, high) => verticalRange(chart, low, high) },
       },
       axes: [
-        { ...axis, grid: { show: false }, size: 26, space: 40, incrs: STEP_TICKS },
+        { ...axis, grid: { show: false }, size: 26, space: 40, incrs: WHOLE_TICKS },
         {
           ...axis,
           grid: { stroke: colour("line"), width: 1 },
           size: (_, labels) => 14 + 6.5 * Math.max(3, ...(labels ?? []).map((l) => l.length)),
           space: 32,
+          ...(chart.unit === "count" && { incrs: WHOLE_TICKS }),
           values: (_, ticks) => ticks.map((tick) => format(tick, chart.unit)),
         },
       ],
@@ -126,7 +127,10 @@ function bars(chart, colour) {
 
 function verticalRange(chart, low, high) {
   if (low === null) return [0, 1];
-  if (!chart.unit && low < 0) return uPlot.rangeNum(low, high, 0.05, true);
+  if (low < 0) {
+    const margin = (high - low || 1) * 0.04;
+    return [low - margin, high + margin];
+  }
   const flatTop = chart.unit === "share" ? 0.01 : 1;
   return [0, high > 0 ? high * 1.05 : flatTop];
 }

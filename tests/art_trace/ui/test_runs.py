@@ -1,0 +1,132 @@
+"""The pages of runs and their evaluations."""
+
+import json
+import math
+
+from art_trace.records import Step
+from tests.art_trace.store.support import append, exchange
+from tests.art_trace.ui.support import describe_run, rollout
+
+
+def add_steps(store, run, *steps):
+    append(store, *(Step(run=run, step=n, metrics=m) for n, m in enumerate(steps, 1)))
+
+
+def evaluate(store, step, run="r", **rewards):
+    for task, reward in rewards.items():
+        call = exchange(f"solve {task}", f"try {step}")
+        verdict = {"run": run, "step": step, "split": "eval"}
+        rollout(store, f"{task}{step}", call, reward=reward, verdict=verdict, input={"q": task})
+
+
+def chart(page, key):
+    [plot] = page.all(f"#chart-{key} .plot")
+    data = json.loads(plot.attributes["data-chart"])
+    return {t["label"]: dict(zip(data["steps"], t["values"], strict=True)) for t in data["traces"]}
+
+
+def test_a_run_charts_its_metrics_and_says_what_it_dropped(store, ui):
+    first = {"reward_mean": 0.25, "reward_std": 0.1, "entropy": 1.5, "clipped_share": 0.02}
+    first |= {"seconds": 10, "rollout_seconds": 6, "update_seconds": 3}
+    first |= {"rollouts": 8, "trained_rollouts": 5, "drops": {"timeout": 1, "equal_rewards": 2}}
+    evaluate(store, 0, a=0.0, b=0.5)
+    add_steps(store, "r", first, {"reward_mean": 0.75, "eval_reward": 1.0})
+    describe_run(store, "r", steps=30, lr=0.001)
+    page = ui.page("/run", name="r")
+    assert chart(page, "reward") == {
+        "training": {0: None, 1: 0.25, 2: 0.75},
+        "evaluation": {0: 0.25, 1: None, 2: 1.0},
+    }
+    assert chart(page, "entropy") == {"entropy": {1: 1.5}}
+    assert chart(page, "clipped") == {"clipped": {1: 0.02}}
+    assert chart(page, "time") == {"rollouts": {1: 6}, "update": {1: 3}, "other": {1: 1}}
+    assert chart(page, "drops") == {"trained": {1: 5}, "equal rewards": {1: 2}, "timeout": {1: 1}}
+    assert "timeout 1 The agent ran past --timeout." in page.texts("#drops tr")
+    assert "2 of 30" in page.texts("#stats dd") and "lr 0.001" in page.texts("#settings")[0]
+    assert page.all(".concern") == []
+
+
+def test_warnings_show_on_the_run_and_in_the_list(store, ui):
+    add_steps(store, "r", {"cut_replies": 9, "replies": 10})
+    assert "9 of the last 10 replies" in ui.page("/run", name="r").texts(".concern")[0]
+    assert ui.page("/").texts("#runs .warn") == ["1 warning"]
+
+
+def test_the_newest_runs_share_a_chart_unless_others_are_chosen(store, ui):
+    for n in range(17):
+        append(store, Step(run=f"run{n}", step=1, metrics={"reward_mean": n}, created_at=n))
+    assert list(chart(ui.page("/"), "reward")) == ["run13", "run14", "run15", "run16"]
+    chosen = ui.page("/", run=["run16", "run0"])
+    assert chart(chosen, "reward") == {"run0": {1: 0}, "run16": {1: 16}}
+    assert ui.page("/", page=2).texts("#runs a") == ["run1", "run0"]
+    assert ui.page("/", q="RUN12").texts("#runs a") == ["run12"]
+    too_many = ui.request("/?" + "&".join(f"run=run{n}" for n in range(9)))
+    assert too_many.status == 400 and "up to 8 runs" in too_many.body
+
+
+def test_a_replay_shows_only_the_charts_that_it_has(store, ui):
+    add_steps(store, "r", {"method": "sft", "loss": 2, "held_out_loss": 3, "retokenized_share": 1})
+    page = ui.page("/run", name="r")
+    assert page.texts(".chart h2") == ["Loss", "Retokenized"]
+    assert chart(page, "loss") == {"training": {1: 2}, "held out": {1: 3}}
+    assert "replay (sft)" in page.texts(".facts span")
+
+
+def test_odd_metrics_and_a_damaged_run_folder_do_not_break_a_page(store, ui):
+    odd = {"reward_mean": math.nan, "entropy": math.inf, "loss": "low", "drops": [1], "rollouts": 0}
+    add_steps(store, "r", odd, {}, {"reward_mean": 2, "reward_std": math.nan, "replies": 0})
+    describe_run(store, "r")
+    (store.path / "runs/r/run.json").write_text("[half")
+    assert chart(ui.page("/run", name="r"), "reward") == {"training": {3: 2}}
+    assert ui.page("/").texts("#runs a") == ["r"]
+
+
+def test_a_run_is_listed_before_its_first_step(store, ui):
+    describe_run(store, "fresh")
+    assert ui.page("/").texts("#runs a") == ["fresh"]
+    assert ui.page("/run", name="fresh").texts(".empty h2") == ["No step has finished yet"]
+    assert ui.page("/evaluation", run="fresh").texts(".empty h2") == ["This run has no evaluation"]
+
+
+def test_a_name_in_the_store_cannot_lead_out_of_the_runs_folder(store, ui):
+    add_steps(store, "..", {"loss": 1})
+    add_steps(store, "../runs/other", {"loss": 1})
+    describe_run(store, "other", secret="mine")
+    (store.path / "run.json").write_text('{"settings": {"secret": "mine"}}')
+    for name in ("..", "../runs/other"):
+        assert "secret" not in ui.page("/run", name=name).text
+
+
+def test_scenarios_before_and_after(store, ui):
+    evaluate(store, 0, a=0.0, b=1.0, c=0.5)
+    evaluate(store, 1, a=0.25, b=1.0, c=0.5)
+    evaluate(store, 2, a=1.0, b=0.0, c=0.5)
+    page = ui.page("/evaluation", run="r")
+    assert page.texts("#list tbody tr") == ["a 0 1 +1", "c 0.5 0.5 0", "b 1 0 -1"]
+    assert page.texts(".stat")[1:] == ["Better 1", "Worse 1", "Same 1"]
+    assert ui.page("/evaluation", run="r", change="worse").texts("#list a") == ["b"]
+    assert ui.page("/evaluation", run="r", q="solve c", messages="on").texts("#list a") == ["c"]
+    assert ui.page("/evaluation", run="r", after=1).texts("#list tbody tr")[0] == "a 0 0.25 +0.25"
+
+    scenario = ui.request(page.all("#list a")[0].attributes["href"]).page
+    assert scenario.texts(".column h2") == ["Before training", "After step 2"]
+    assert scenario.texts(".column .prose") == ["try 0", "try 2"]
+    assert scenario.texts("#shared .prose") == ["solve a"]
+    middle = ui.page("/scenario", run="r", id="a2", after=1)
+    assert middle.texts(".column .score") == ["0", "0.25"]
+    assert ui.request("/scenario?run=r&id=a2&after=7").status == 404
+
+
+def test_an_attempt_that_was_run_again_gives_way_to_the_one_that_counted(store, ui):
+    evaluate(store, 0, a=0.5)
+    lost = {"step": 0, "split": "eval", "dropped": "repeated"}
+    rollout(store, "lost", verdict=lost, input={"q": "a"})
+    assert ui.page("/evaluation", run="r").texts("#list tbody tr") == ["a 0.5"]
+    assert ui.page("/scenario", run="r", id="lost").texts(".column .id") == ["a0"]
+
+
+def test_a_standalone_evaluation_is_a_run_with_no_steps(store, ui):
+    evaluate(store, 0, run="eval-1", a=1.0, b=0.0)
+    assert ui.page("/").texts("#runs tbody tr")[0].startswith("eval-1 evaluation 0")
+    assert ui.page("/run", name="eval-1").texts(".stat") == ["Evaluation 0.5"]
+    assert ui.page("/scenario", run="eval-1", id="a0").texts(".column h2") == ["Evaluation"]
