@@ -44,6 +44,7 @@ class Seen:
     headers: dict
     body: bytes
     reply: bytes = b""
+    connection: object = field(default=None, compare=False, repr=False)
 
     def json(self):
         return json.loads(self.body)
@@ -188,7 +189,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         headers = {name.lower(): value for name, value in self.headers.items()}
-        seen = Seen(self.path, headers, self._read_body())
+        seen = Seen(self.path, headers, self._read_body(), connection=self.connection)
         self.server.requests.append(seen)
         request = {}
         with contextlib.suppress(ValueError, TypeError):
@@ -209,6 +210,8 @@ class _Handler(BaseHTTPRequestHandler):
             length = str(len(seen.reply))
             self._start(answer, {"content-type": "application/json", "content-length": length})
             self.wfile.write(seen.reply)
+
+    do_GET = do_POST
 
     def _stream(self, answer, events, seen):
         self._start(answer, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})

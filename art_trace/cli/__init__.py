@@ -14,13 +14,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from art_trace.cli import ls, reward, rm, show, sql, ui
+from art_trace.cli import ls, proxy, reward, rm, run, show, sql, transfer, ui
 from art_trace.cli.output import note
 from art_trace.errors import ArtError
 
 __all__ = ["main"]
 
-_COMMANDS = (ls, show, sql, reward, rm, ui)
+_COMMANDS = (proxy, run, ls, show, sql, reward, rm, transfer, ui)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

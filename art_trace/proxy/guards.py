@@ -31,7 +31,7 @@ def check_bind(host: str, token: str | None) -> None:
             "--token must be letters, digits or any of _.~+=- and not empty. "
             "`openssl rand -hex 16` makes a good one."
         )
-    if token is None and not _is_loopback(host):
+    if token is None and not is_loopback(host):
         raise ArtError(
             f"--host {host!r} would let other machines connect. Add --token SECRET, "
             "or leave --host out to serve this machine only."
@@ -39,7 +39,7 @@ def check_bind(host: str, token: str | None) -> None:
 
 
 def refusal(
-    request: web.Request, token: str | None, *, presented: str | None = None
+    request: web.BaseRequest, token: str | None, *, presented: str | None = None
 ) -> tuple[int, str] | None:
     """Return the status and message that turn a request away, or None to serve it.
 
@@ -68,10 +68,10 @@ def is_token(offer: str | None, token: str) -> bool:
 @functools.lru_cache(maxsize=64)
 def _names_loopback(host_header: str) -> bool:
     match = _HOST_AND_PORT.fullmatch(host_header)
-    return match is not None and _is_loopback(match[1] or match[2])
+    return match is not None and is_loopback(match[1] or match[2])
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

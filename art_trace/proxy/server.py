@@ -1,120 +1,124 @@
-"""Routes and guards of the loopback server."""
+"""The server's routes, and its life from binding to draining."""
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import aclosing, asynccontextmanager
-from functools import partial
-from typing import Any
+import asyncio
+import os
+import resource
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 
 from aiohttp import web
 
-from art_trace.proxy import chat_replies
-from art_trace.proxy.backend import Backend, ProviderError, Question
-from art_trace.wire import chat
+from art_trace.errors import ArtError
+from art_trace.proxy import guards
+from art_trace.proxy.backend import ProviderError
+from art_trace.proxy.incoming import Incoming, error_dialect, read_request
+from art_trace.proxy.parties import Keeper, SpanReceiver, Upstream
+from art_trace.proxy.relay import relay, whole_response
+from art_trace.proxy.replies import refusal_reply
+from art_trace.proxy.rewards import read_reward
+from art_trace.store import StoreError
 
-MAX_BODY_BYTES = 64 * 2**20
+_BACKLOG = 2048
+_MAX_OPEN_FILES = 65536
 
-_LOOPBACK_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:\d+)?")
-_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+@dataclass(frozen=True)
+class Routes:
+    upstream: Upstream
+    keeper: Keeper | None = None
+    """None where the clients record their own calls."""
+    spans: SpanReceiver | None = None
+    token: str | None = None
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        try:
+            return await self._route(request)
+        except ProviderError as error:
+            api = error_dialect(request.path, request.headers)
+            return whole_response(refusal_reply(api, error))
+
+    async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
+        is_probe = request.raw_path.partition("?")[0] == "/health"
+        refused = guards.refusal(request, self.token)
+        # A load balancer's probe has no token, and learns nothing.
+        if refused is not None and not (is_probe and refused[0] == 401):
+            raise ProviderError(refused[1], status=refused[0])
+        if is_probe:
+            return web.json_response({"status": "ok"})
+        incoming = await read_request(request)
+        if incoming.path == "/rewards":
+            return await self._reward(incoming)
+        if incoming.path == "/traces":
+            return await self._spans(incoming, request.content_type)
+        await incoming.read_call()
+        recording = None
+        if incoming.call is not None and self.keeper is not None:
+            recording = await self.keeper.begin(incoming)
+        return await relay(request, incoming, self.upstream, recording)
+
+    async def _reward(self, incoming: Incoming) -> web.Response:
+        if self.keeper is None:
+            raise ProviderError("This server takes no rewards. Use art.reward().", status=404)
+        _require_post(incoming)
+        await incoming.read_json()
+        posted = read_reward(incoming.body, incoming.trajectory_id)
+        scored = {"trajectory_id": await self.keeper.reward(posted), "reward": posted.value}
+        return web.json_response(scored)
+
+    async def _spans(self, incoming: Incoming, content_type: str) -> web.Response:
+        if self.spans is None:
+            raise ProviderError("This server takes no spans. Use art-trace proxy.", status=404)
+        _require_post(incoming)
+        await incoming.decompress()
+        try:
+            body = await asyncio.to_thread(self.spans.receive, incoming.plain, content_type)
+        except ArtError as error:
+            # OTLP exporters send a batch again after a 503, and drop it after a 400.
+            raise ProviderError(
+                str(error), status=503 if isinstance(error, StoreError) else 400
+            ) from None
+        return web.Response(body=body, content_type=content_type)
+
+
+def _require_post(incoming: Incoming) -> None:
+    if incoming.method != "POST":
+        raise ProviderError(f"/v1{incoming.path} takes POST, not {incoming.method}.", status=405)
 
 
 @asynccontextmanager
-async def serving(backend: Backend) -> AsyncIterator[str]:
-    """Answer calls from `backend` on a free loopback port, and yield the server's URL."""
-    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_guard])
-    app.router.add_get("/health", _health)
-    for prefix in ("", "/t/{trajectory}"):
-        app.router.add_post(f"{prefix}/v1/chat/completions", partial(_chat_completions, backend))
-    # Cancelling the handler of a client that has left is what stops its sampling.
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+async def listening(
+    routes: Routes, host: str = "127.0.0.1", port: int = 0, *, drain_seconds: float = 0.2
+) -> AsyncIterator[str]:
+    """Serve, and yield the server's URL. At the end, calls get `drain_seconds` to finish."""
+    guards.check_bind(host, routes.token)
+    # Cancelling the handler of a client that has left is what cancels its call upstream.
+    server = web.Server(
+        routes.handle, handler_cancellation=True, access_log=None, auto_decompress=False
+    )
+    # aiohttp waits out its timeout twice before it cancels a handler.
+    runner = web.ServerRunner(server, shutdown_timeout=drain_seconds / 2)
     await runner.setup()
     try:
-        await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+        try:
+            await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()
+        except (OSError, UnicodeError) as error:
+            code = getattr(error, "errno", None) or 0
+            cause = os.strerror(code) if code > 0 else "no such host"
+            raise ArtError(
+                f"Cannot listen on {host}, port {port}: {cause}. Choose another --port or --host."
+            ) from None
+        yield f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
     finally:
         await runner.cleanup()
 
 
-@web.middleware
-async def _guard(request: web.Request, handler: _Handler) -> web.StreamResponse:
-    try:
-        # A web page can reach loopback too, directly or by pointing its own name at it.
-        if "Origin" in request.headers or not _LOOPBACK_HOST.fullmatch(request.host):
-            raise ProviderError("This server answers only programs on its machine.", status=403)
-        return await handler(request)
-    except ProviderError as error:
-        refusal = error
-    except web.HTTPRequestEntityTooLarge:
-        refusal = ProviderError(f"The body is over {MAX_BODY_BYTES // 2**20} MB.", status=413)
-    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
-        message = f"The policy answers POST /v1/chat/completions, not {request.method} "
-        refusal = ProviderError(message + request.path, status=error.status)
-    return web.json_response(chat_replies.error_body(refusal), status=refusal.status)
-
-
-async def _health(request: web.Request) -> web.Response:
-    return web.json_response({"status": "ok"})
-
-
-async def _chat_completions(backend: Backend, request: web.Request) -> web.StreamResponse:
-    body = await _json_object(request)
-    # Parsing passes over what has the wrong shape, which suits recording but not answering.
-    for name in ("messages", "tools"):
-        items = body.get(name) or []
-        if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-            raise ProviderError(f"'{name}' must be a list of objects.", param=name)
-    call = chat.parse_request(body)
-    call.id = request.headers.get("x-art-call", call.id)
-    call.trajectory_id = request.match_info.get("trajectory", "")
-    call.response_id = f"chatcmpl-{call.id}"
-    is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
-    question = Question(call, stream=body.get("stream") is True, is_retry=is_retry)
-    headers = {"x-art-trajectory": call.trajectory_id} if call.trajectory_id.isalnum() else {}
-    encoder = chat_replies.ReplyEncoder(call, backend.token_bytes)
-    async with aclosing(backend.answer(question)) as growth:
-        if question.stream:
-            return await _stream(request, encoder, growth, headers)
-        async for _ in growth:
-            pass
-    return web.json_response(encoder.completion(), headers=headers)
-
-
-async def _json_object(request: web.Request) -> dict[str, Any]:
-    try:
-        body = json.loads(await request.read())
-    except (ValueError, RecursionError, web.RequestPayloadError) as error:
-        raise ProviderError(f"The body is not valid JSON: {error}") from error
-    if not isinstance(body, dict):
-        raise ProviderError("The body must be a JSON object.")
-    return body
-
-
-async def _stream(
-    request: web.Request,
-    encoder: chat_replies.ReplyEncoder,
-    growth: AsyncGenerator[None],
-    headers: dict[str, str],
-) -> web.StreamResponse:
-    # Headers wait for the first token, so that a refusal still has its own status.
-    await anext(growth)
-    response = web.StreamResponse(headers=headers | {"Content-Type": "text/event-stream"})
-    try:
-        await response.prepare(request)
-        await response.write(_events(encoder.growth()))
-        try:
-            async for _ in growth:
-                await response.write(_events(encoder.growth()))
-        except ProviderError as error:
-            await response.write_eof(_events([chat_replies.error_body(error)]))
-        else:
-            await response.write_eof(_events(encoder.ending()) + b"data: [DONE]\n\n")
-    except ConnectionError:
-        pass  # The client has left; closing the generator tells the back end.
-    return response
-
-
-def _events(chunks: Iterable[dict[str, Any]]) -> bytes:
-    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode()
+def raise_file_limit() -> None:
+    """Each call takes two sockets, and the usual limit is 1,024 or less."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import zlib
 from collections.abc import Callable
@@ -10,22 +11,71 @@ from typing import Any
 
 Decode = Callable[[bytes], bytes]
 
+MAX_PLAIN_BYTES = 256 << 20
 
-def decoder_for(content_encoding: str) -> Decode:
+_MAX_LAYERS = 3
+
+
+class TooLarge(ValueError):
+    """The body grew past its limit as it was decoded."""
+
+
+def decoder_for(content_encoding: str, limit: int = MAX_PLAIN_BYTES) -> Decode:
     """Return a function from each chunk as sent to the plain bytes that it completes.
 
-    Brotli and Zstandard need the same optional packages that the HTTP libraries use. A client
-    asks for those encodings only when it has them.
+    It raises `TooLarge` once they add up to more than `limit`. Brotli and Zstandard need the same
+    optional packages that the HTTP libraries use. A client asks for those encodings only when it
+    has them.
     """
-    names = [name.strip() for name in content_encoding.lower().split(",")]
-    steps = [_STEPS[name]() for name in reversed(names) if name in _STEPS]
+    names = [name for name in _names(content_encoding) if name in _STEPS]
+    if len(names) > _MAX_LAYERS:
+        raise ValueError(f"it is encoded more than {_MAX_LAYERS} times over")
+    steps = [_Bounded(*_STEPS[name], limit) for name in reversed(names)]
 
     def decode(chunk: bytes) -> bytes:
         for step in steps:
-            chunk = step(chunk) if chunk else chunk
+            chunk = step(chunk)
         return chunk
 
     return decode
+
+
+@functools.lru_cache(maxsize=64)
+def decodable(accept_encoding: str) -> str:
+    """Return an `Accept-Encoding` without the encodings that this installation cannot undo."""
+    offers = [offer for offer in _names(accept_encoding) if _can_decode(offer.partition(";")[0])]
+    return ", ".join(offers) or "identity"
+
+
+def _names(header: str) -> list[str]:
+    return [name.strip() for name in header.lower().split(",")]
+
+
+def _can_decode(name: str) -> bool:
+    try:
+        _STEPS[name][0]()
+    except (KeyError, ImportError):
+        return name == "identity"
+    return True
+
+
+class _Bounded:
+    """Not every library can cap its output, so each gets its input in slices too small to harm."""
+
+    def __init__(self, create: Callable[[], Decode], slice_bytes: int, limit: int) -> None:
+        self._decode = create()
+        self._slice_bytes = slice_bytes
+        self._limit = limit
+        self._total = 0
+
+    def __call__(self, chunk: bytes) -> bytes:
+        plain = []
+        for start in range(0, len(chunk), self._slice_bytes):
+            plain.append(self._decode(chunk[start : start + self._slice_bytes]))
+            self._total += len(plain[-1])
+            if self._total > self._limit:
+                raise TooLarge(f"it is over {self._limit:,} bytes once decoded")
+        return b"".join(plain)
 
 
 class _Frames:
@@ -88,10 +138,11 @@ def _first_installed(*names: str) -> ModuleType:
     raise ImportError(f"decoding this body needs one of: {', '.join(names)}")
 
 
-_STEPS: dict[str, Callable[[], Decode]] = {
-    "gzip": _gzip,
-    "x-gzip": _gzip,
-    "deflate": _Deflate,
-    "br": _brotli,
-    "zstd": _zstd,
+# With the size of slice that can grow to about 16 MB at most.
+_STEPS: dict[str, tuple[Callable[[], Decode], int]] = {
+    "gzip": (_gzip, 16384),
+    "x-gzip": (_gzip, 16384),
+    "deflate": (_Deflate, 16384),
+    "br": (_brotli, 8),
+    "zstd": (_zstd, 512),
 }

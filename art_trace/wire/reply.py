@@ -119,3 +119,6 @@ def _read_sample(sample: Json, call: Call) -> None:
     for target, tokens in zip(targets, as_objects(sample.get("choices")), strict=False):
         target.token_ids = as_ints(tokens.get("token_ids"))
         target.logprobs = as_floats(tokens.get("logprobs"))
+        # Messages has no way to spell tool arguments as they were sampled, or cut short.
+        if reply := as_object(tokens.get("reply")):
+            target.reply = reply

@@ -1,4 +1,4 @@
-"""Checking a chat request, and refusing by name what the policy cannot do."""
+"""Checking a request in any API, and refusing by name what the policy cannot do."""
 
 from __future__ import annotations
 
@@ -7,13 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from art_trace import Call, Message
-from art_trace.trainer_api import ProviderError
+from art_trace.trainer_api import ProviderError, chat_options
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_UNSUPPORTED = ("functions", "function_call", "top_logprobs", "audio", "web_search_options")
+_UNSUPPORTED = {
+    "chat": ("functions", "function_call", "top_logprobs", "audio", "web_search_options"),
+    "responses": ("background", "conversation", "prompt", "top_logprobs"),
+    "messages": ("container", "mcp_servers"),
+}
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 
 Tool = dict[str, Any]
@@ -36,13 +40,26 @@ class ChatRequest:
 
 
 def read_request(call: Call) -> ChatRequest:
-    params = {name: value for name, value in call.params.items() if value is not None}
-    for name in _UNSUPPORTED:
-        if params.get(name):
+    for name in _UNSUPPORTED[call.api]:
+        if call.params.get(name):
             raise ProviderError(
                 f"The policy does not support '{name}'.", code="unsupported_parameter", param=name
             )
-    _require(call.messages, "messages", "a list of messages")
+    options = chat_options(call)
+    params = options.values
+
+    def named(option: str) -> str:
+        return options.names.get(option, option)
+
+    _require(
+        call.messages, "input" if call.api == "responses" else "messages", "a list of messages"
+    )
+    if call.api == "messages" and call.messages[-1]["role"] == "assistant":
+        raise ProviderError(
+            "The policy does not support prefill. End 'messages' with the user's turn.",
+            code="unsupported_value",
+            param="messages",
+        )
     tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(call.tools or [])]
     callable_tools, must_call = _tool_choice(params.get("tool_choice", "auto"), tools)
     limit = next((name for name in ("max_completion_tokens", "max_tokens") if name in params), None)
@@ -54,10 +71,12 @@ def read_request(call: Call) -> ChatRequest:
         callable_tools=callable_tools,
         must_call=must_call,
         parallel_calls=params.get("parallel_tool_calls") is not False,
-        schema=_response_format(params.get("response_format", {"type": "text"})),
-        stop=_stop(params.get("stop", [])),
+        schema=_response_format(
+            params.get("response_format", {"type": "text"}), named("response_format")
+        ),
+        stop=_stop(params.get("stop", []), named("stop")),
         n=n,
-        max_tokens=_count(params[limit], limit) if limit else None,
+        max_tokens=_count(params[limit], named(limit)) if limit else None,
     )
 
 
@@ -71,10 +90,10 @@ def _count(value: Any, param: str) -> int:
     return int(value)
 
 
-def _stop(value: Any) -> tuple[str, ...]:
+def _stop(value: Any, param: str) -> tuple[str, ...]:
     stops = [value] if isinstance(value, str) else value
     valid = isinstance(stops, list) and all(isinstance(stop, str) for stop in stops)
-    _require(valid and len(stops) <= MAX_STOPS, "stop", f"a string, or up to {MAX_STOPS} strings")
+    _require(valid and len(stops) <= MAX_STOPS, param, f"a string, or up to {MAX_STOPS} strings")
     return tuple(stop.encode(errors="replace").decode() for stop in stops if stop)
 
 
@@ -113,9 +132,14 @@ def _function_of(holder: Any) -> dict[str, Any]:
     return function if isinstance(function, dict) else {}
 
 
-def _tool(tool: Any, where: str) -> Tool:
+def _tool(tool: Tool, where: str) -> Tool:
     function = _function_of(tool)
-    _require(function, where, "a tool of type 'function', the only kind that the policy can call")
+    if not function:
+        raise ProviderError(
+            f"The policy calls only function tools, and {where} is of type {tool.get('type')!r}.",
+            code="unsupported_value",
+            param=where,
+        )
     name = function.get("name")
     valid = isinstance(name, str) and _TOOL_NAME.fullmatch(name)
     _require(valid, f"{where}.function.name", "a name without spaces or quotes")
@@ -142,13 +166,13 @@ def _tool_choice(choice: Any, tools: list[Tool]) -> tuple[list[Tool], bool]:
     return [tool for tool in tools if tool["function"]["name"] in names], must_call
 
 
-def _response_format(value: Any) -> dict[str, Any] | None:
+def _response_format(value: Any, param: str) -> dict[str, Any] | None:
     kind = value.get("type") if isinstance(value, dict) else None
     kinds = ("text", "json_object", "json_schema")
-    _require(kind in kinds, "response_format.type", "one of " + ", ".join(kinds))
+    _require(kind in kinds, f"{param}.type", "one of " + ", ".join(kinds))
     if kind != "json_schema":
         return None if kind == "text" else {"schema": {"type": "object"}}
     described = value.get("json_schema")
     valid = isinstance(described, dict) and isinstance(described.get("schema", {}), dict)
-    _require(valid, "response_format.json_schema", "an object with a 'schema'")
+    _require(valid, param, "an object with a 'schema'")
     return {"schema": {"type": "object"}, **described}

@@ -18,7 +18,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from art_trace import ArtError
-from art_trace.trainer_api import serving
+from art_trace.trainer_api import (
+    Providers,
+    Routes,
+    listening,
+    new_session,
+    raise_file_limit,
+    serving,
+)
+from art_train.rollout.command_runner import CommandRunner
+from art_train.rollout.command_server import CommandServer
 from art_train.rollout.gateway import Gateway
 from art_train.rollout.messages import WORKER_VARIABLE, Ready, Setup
 from art_train.rollout.outcome import Outcome
@@ -54,16 +63,15 @@ def running_agents(
             "Importing the agent started training again. Put the call to art_train under "
             "`if __name__ == '__main__':`."
         )
-    agent = reference(settings.agent)
+    agent = None if settings.agent is None else reference(settings.agent)
     reward = None if settings.reward is None else reference(settings.reward)
     names = [settings.policy] if isinstance(settings.policy, str) else list(settings.policy)
     gateway = Gateway(policy_is_named=bool(names), warn=warn)
     resources = AsyncExitStack()
     loop = asyncio.new_event_loop()
 
-    async def start() -> Agents:
-        url = await resources.enter_async_context(serving(gateway))
-        setup = Setup(
+    def setup_for(url: str) -> Setup:
+        return Setup(
             agent=agent,
             reward=reward,
             store=str(store),
@@ -71,14 +79,23 @@ def running_agents(
             policy=names,
             threads=settings.threads,
         )
+
+    async def start() -> Agents:
         half_the_cores = min(max((os.cpu_count() or 1) // 2, 1), _MAX_DEFAULT_WORKERS)
-        runner = RolloutRunner(
-            gateway,
-            setup,
-            python=os.fspath(settings.agent_python or sys.executable),
-            workers=settings.workers or half_the_cores,
-            timeout=settings.timeout,
-        )
+        limits: dict[str, Any] = {
+            "python": os.fspath(settings.agent_python or sys.executable),
+            "workers": settings.workers or half_the_cores,
+            "timeout": settings.timeout,
+        }
+        if settings.command is None:
+            url = await resources.enter_async_context(serving(gateway))
+            runner = RolloutRunner(gateway, setup_for(url), **limits)
+        else:
+            raise_file_limit()
+            providers = Providers(await resources.enter_async_context(new_session()))
+            server = CommandServer(gateway, providers, store, names)
+            url = await resources.enter_async_context(listening(Routes(server, server)))
+            runner = CommandRunner(settings.command, server, gateway, setup_for(url), **limits)
         resources.push_async_callback(runner.close)
         return Agents(await runner.start(), gateway, runner, loop)
 

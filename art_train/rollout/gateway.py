@@ -84,7 +84,7 @@ class Gateway:
         if call.trajectory_id in self._ledgers:
             return self._ledgers[call.trajectory_id]
         if call.trajectory_id:
-            raise ProviderError("This rollout is over.", status=410, code="rollout_closed")
+            raise rollout_is_over()
         problem = (
             f"A call to {call.model!r} belongs to no rollout, so it was refused. Make it inside "
             "the agent's function, or under `with art.untraced():` to let it reach the provider."
@@ -100,6 +100,10 @@ class Gateway:
                 "Say which to train with --policy NAME; the others then reach their provider."
             )
             raise ProviderError(str(self.fatal), param="model")
+
+
+def rollout_is_over() -> ProviderError:
+    return ProviderError("This rollout is over.", status=410, code="rollout_closed")
 
 
 def _same_request(first: Call, second: Call) -> bool:

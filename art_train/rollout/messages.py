@@ -6,15 +6,20 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from art_trace import Trajectory
+
 PROTOCOL = 1
 """A worker under `--agent-python` may come from another release."""
 
 WORKER_VARIABLE = "ART_TRAIN_WORKER"
 
+_MAX_ERROR_LENGTH = 2000
+
 
 @dataclass(kw_only=True)
 class Setup:
-    agent: str
+    agent: str | None
+    """None for `--command`, whose workers only score."""
     reward: str | None
     store: str
     url: str
@@ -47,6 +52,14 @@ class Run:
 
 
 @dataclass(kw_only=True)
+class Score:
+    """Run the reward function on a trajectory that was made elsewhere."""
+
+    id: str
+    trajectory: dict[str, Any]
+
+
+@dataclass(kw_only=True)
 class Finished:
     """The agent has returned or raised."""
 
@@ -57,6 +70,17 @@ class Finished:
     """What it gave itself with `art.reward`."""
     call_statuses: dict[str, str] = field(default_factory=dict)
     models: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, trajectory: Trajectory, error: str | None) -> Finished:
+        return cls(
+            id=trajectory.id,
+            status=trajectory.status,
+            error=error and error[:_MAX_ERROR_LENGTH],
+            reward=trajectory.reward,
+            call_statuses={call.id: call.status for call in trajectory.calls},
+            models=sorted({call.model for call in trajectory.calls}),
+        )
 
 
 @dataclass(kw_only=True)
@@ -73,7 +97,7 @@ class Heartbeat:
     """The worker's threads and its event loop still get to run."""
 
 
-Message = Setup | Ready | Refused | Run | Finished | Scored | Heartbeat
+Message = Setup | Ready | Refused | Run | Score | Finished | Scored | Heartbeat
 _KINDS = {kind.__name__: kind for kind in Message.__args__}
 
 

@@ -11,8 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from art_trace import ArtError
+from art_trace.trainer_api import describe_exit
 from art_train.rollout import messages
-from art_train.rollout.messages import Finished, Ready, Refused, Run, Scored, Setup
+from art_train.rollout.messages import Finished, Ready, Refused, Run, Score, Scored, Setup
+
+PLACEHOLDER_KEYS = {"OPENAI_API_KEY": "unused", "ANTHROPIC_API_KEY": "unused"}
+"""SDKs refuse to start without a key, though the policy needs none."""
 
 _IMPORT_SECONDS = 300
 _FROZEN_SECONDS = 2.0
@@ -52,13 +56,14 @@ class WorkerProcess:
             return self._greeting
         if self._greeting is not None:
             raise ArtError(self._greeting.reason)
+        imported = self._setup.agent or self._setup.reward
         if not self._greeted.is_set():
             raise ArtError(
-                f"Importing {self._setup.agent} took over {_IMPORT_SECONDS} seconds. Put any code "
+                f"Importing {imported} took over {_IMPORT_SECONDS} seconds. Put any code "
                 "that runs the agent under `if __name__ == '__main__':`."
             )
         raise ArtError(
-            f"The worker {self.exit_description} before it had imported {self._setup.agent}. "
+            f"The worker {self.exit_description} before it had imported {imported}. "
             f"Check that {self._python} has art-trace installed and can import the agent."
         )
 
@@ -67,7 +72,7 @@ class WorkerProcess:
         """Whether something holds the interpreter or the event loop that its rollouts share."""
         return self._setup.threads > 1 and time.monotonic() - self._last_heard > _FROZEN_SECONDS
 
-    def start(self, run: Run) -> Job:
+    def start(self, run: Run | Score) -> Job:
         job = Job(had_company=bool(self._jobs))
         for other in self._jobs.values():
             other.had_company = True
@@ -109,14 +114,12 @@ class WorkerProcess:
             job.over.set()
 
     async def _spawn(self, descriptor: int) -> asyncio.subprocess.Process:
-        # SDKs refuse to start without a key, though the policy needs none.
-        placeholders = {"OPENAI_API_KEY": "unused", "ANTHROPIC_API_KEY": "unused"}
         forced = {messages.WORKER_VARIABLE: "1", "PYTHONUNBUFFERED": "1"}
         return await asyncio.create_subprocess_exec(
             # -P: a file in the user's folder must not shadow what the worker itself imports.
             *(self._python, "-P", "-m", "art_train.rollout.worker"),
             *(str(descriptor), str(messages.PROTOCOL)),
-            env=placeholders | dict(os.environ) | forced,
+            env=PLACEHOLDER_KEYS | dict(os.environ) | forced,
             stdin=asyncio.subprocess.DEVNULL,
             stdout=2,  # The trainer's own stdout may be one JSON document.
             pass_fds=[descriptor],
@@ -133,9 +136,7 @@ class WorkerProcess:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         code = await process.wait()
-        self.exit_description = (
-            f"exited with code {code}" if code >= 0 else f"was ended by signal {-code}"
-        )
+        self.exit_description = describe_exit(code)
         await asyncio.wait([listening], timeout=1)
         for task in (listening, *endings):
             task.cancel()

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from art_trace import ArtError
 from art_trace.trainer_api import new_id
 from art_train.rollout.gateway import Gateway, Ledger
-from art_train.rollout.messages import Ready, Run, Setup
+from art_train.rollout.messages import Ready, Run, Score, Setup
 from art_train.rollout.outcome import Outcome
 from art_train.rollout.pool import WorkerPool
 from art_train.rollout.process import Job
@@ -28,6 +28,14 @@ class Assignment:
     metadata: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Ending:
+    job: Job
+    death: str = ""
+    """How its worker ended, if it did."""
+    blame_unclear: bool = False
+
+
 class RolloutRunner:
     def __init__(
         self, gateway: Gateway, setup: Setup, *, python: str, workers: int, timeout: float
@@ -38,6 +46,7 @@ class RolloutRunner:
         self._shared = WorkerPool(python, setup, workers)
         self._isolated = WorkerPool(python, replace(setup, threads=1), _ISOLATED_WORKERS)
         self._name = ""
+        self._attempts: set[asyncio.Task[Outcome]] = set()
 
     async def start(self) -> Ready:
         agent = await self._shared.start()
@@ -59,6 +68,7 @@ class RolloutRunner:
             return outcome
 
         tasks = [asyncio.create_task(settle(assignment)) for assignment in assignments]
+        self._attempts = set(tasks)
         try:
             return await asyncio.gather(*tasks), repeated
         finally:
@@ -66,6 +76,11 @@ class RolloutRunner:
                 task.cancel()
 
     async def close(self) -> None:
+        # Cancelled attempts still have processes to kill, and records to write.
+        for task in self._attempts:
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.gather(*self._attempts, return_exceptions=True)
         await asyncio.gather(self._shared.close(), self._isolated.close())
 
     async def _attempt(self, assignment: Assignment, pool: WorkerPool) -> tuple[Outcome, bool]:
@@ -77,19 +92,32 @@ class RolloutRunner:
             metadata=assignment.metadata,
         )
         ledger = Ledger(assignment.temperature, assignment.seed)
+        ending = await self._perform(run, ledger, pool)
+        if self._gateway.fatal is not None:
+            raise self._gateway.fatal
+        if (scored := ending.job.scored) is not None and scored.fatal:
+            raise ArtError(scored.problem)
+        return self._outcome(run, ending.job, ledger, ending.death), ending.blame_unclear
+
+    async def _perform(self, run: Run, ledger: Ledger, pool: WorkerPool) -> Ending:
+        return await self._work(run, pool, self._timeout, self._gateway.admitting(run.id, ledger))
+
+    async def _work(
+        self,
+        task: Run | Score,
+        pool: WorkerPool,
+        timeout: float,
+        admission: AbstractContextManager[None] | None = None,
+    ) -> Ending:
         async with pool.place() as worker:
-            with self._gateway.admitting(run.id, ledger):
-                job = worker.start(run)
+            with admission or nullcontext():
+                job = worker.start(task)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(job.over.wait(), self._timeout)
+                    await asyncio.wait_for(job.over.wait(), timeout)
             worker.retired |= job.scored is None
             death = worker.exit_description
             blame_unclear = job.scored is None and job.had_company and bool(death or worker.frozen)
-        if self._gateway.fatal is not None:
-            raise self._gateway.fatal
-        if job.scored is not None and job.scored.fatal:
-            raise ArtError(job.scored.problem)
-        return self._outcome(run, job, ledger, death), blame_unclear
+        return Ending(job, death, blame_unclear)
 
     def _outcome(self, run: Run, job: Job, ledger: Ledger, death: str) -> Outcome:
         finished, scored = job.finished, job.scored

@@ -14,21 +14,29 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from art_trace import ArtError, Trajectory
-from art_trace.trainer_api import Rollout, route_to_policy
+from art_trace import ArtError, Call, Trajectory
+from art_trace.trainer_api import Choice, Rollout, route_to_policy
 from art_train.rollout import messages
 from art_train.rollout.functions import describe, load_function
-from art_train.rollout.messages import Finished, Heartbeat, Ready, Refused, Run, Scored, Setup
+from art_train.rollout.messages import (
+    Finished,
+    Heartbeat,
+    Ready,
+    Refused,
+    Run,
+    Score,
+    Scored,
+    Setup,
+)
 from art_train.scoring.function import score
 
 _HEARTBEAT_SECONDS = 0.25
-_MAX_ERROR_LENGTH = 2000
 
 
 class Channel:
@@ -59,7 +67,7 @@ class Worker:
         # One loop for all rollouts, since an async client made at import belongs to one loop.
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
-        self._agent = load_function(setup.agent, "agent")
+        agent = load_function(setup.agent, "agent") if setup.agent else None
         self._reward = load_function(setup.reward, "reward function") if setup.reward else None
         if self._reward is not None:
             try:
@@ -69,6 +77,10 @@ class Worker:
                     f"The reward function {setup.reward} must take one argument, the trajectory."
                 )
                 raise ArtError(problem) from None
+        if agent is None:
+            channel.send(Ready(name="", parameters={}, required=[]))
+            return
+        self._agent = agent
         everything = inspect.signature(self._agent).parameters.values()
         self._parameters = [
             p for p in everything if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
@@ -90,12 +102,13 @@ class Worker:
             self._loop.call_soon(self._beat)
             threading.Thread(target=self._run_loop, daemon=True).start()
         while True:
-            run = self._channel.inbox.get()
+            task = self._channel.inbox.get()
+            do: Callable[[Any], None] = self._score if isinstance(task, Score) else self._run
             if self._alone:
                 # On the thread that imported the agent, which SQLite and signals insist on.
-                contextvars.Context().run(self._run, run)
+                contextvars.Context().run(do, task)
             else:
-                threading.Thread(target=self._run, args=(run,), daemon=True).start()
+                threading.Thread(target=do, args=(task,), daemon=True).start()
 
     def _run_loop(self) -> None:
         while True:
@@ -122,21 +135,21 @@ class Worker:
         except BaseException as error:
             problem = describe(error)
         reason = problem if trajectory.status == "error" else trajectory.error
-        self._channel.send(
-            Finished(
-                id=run.id,
-                status=trajectory.status,
-                error=reason and reason[:_MAX_ERROR_LENGTH],
-                reward=trajectory.reward,
-                call_statuses={call.id: call.status for call in trajectory.calls},
-                models=sorted({call.model for call in trajectory.calls}),
-            )
-        )
+        self._channel.send(Finished.of(trajectory, reason))
         function = self._reward or rollout.scorer
         if function is not None and trajectory.status == "ok":
             self._channel.send(score(function, trajectory, self._resolve))
         else:
             self._channel.send(Scored(id=run.id, reward=trajectory.reward, source="art.reward"))
+
+    def _score(self, task: Score) -> None:
+        assert self._reward is not None
+        trajectory = Trajectory(**task.trajectory)
+        trajectory.calls = [
+            Call(**call | {"other_choices": [Choice(**other) for other in call["other_choices"]]})
+            for call in task.trajectory["calls"]
+        ]
+        self._channel.send(score(self._reward, trajectory, self._resolve))
 
     def _call(self, run: Run) -> Any:
         # A copy, so that the reward function sees the scenario whatever the agent does to it.

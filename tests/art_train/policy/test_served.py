@@ -14,7 +14,8 @@ import pydantic
 import pytest
 
 import art_trace as art
-from art_trace.proxy import server
+from art_trace.proxy.answering import serving
+from art_trace.proxy.incoming import MAX_BODY_BYTES
 from art_train.local_model import local_model
 from art_train.rollout.gateway import Gateway, Ledger
 from art_train.settings import EvalSettings
@@ -53,7 +54,7 @@ def served(tiny_model):
     gateway = Gateway(policy_is_named=True, warn=print)
     with local_model(tiny_model, None, settings) as model:
         gateway.policy = model.policy
-        start = resources.enter_async_context(server.serving(gateway))
+        start = resources.enter_async_context(serving(gateway))
         yield Served(asyncio.run_coroutine_threadsafe(start, loop).result(), gateway, model)
         asyncio.run_coroutine_threadsafe(resources.aclose(), loop).result()
     loop.call_soon_threadsafe(loop.stop)
@@ -200,5 +201,5 @@ def test_guards(served):
     assert served.post(body, "/t/other/v1/chat/completions") == (410, "This rollout is over.")
     assert "belongs to no rollout" in served.post(body, "/v1/chat/completions")[1]
     assert served.post(body, "/v1/images/generations")[0] == 404
-    bomb = gzip.compress(b" " * (server.MAX_BODY_BYTES + 1))
+    bomb = gzip.compress(b" " * (MAX_BODY_BYTES + 1))
     assert served.post(bomb, **{"Content-Encoding": "gzip"})[0] == 413

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from art_trace.proxy.backend import ProviderError
+from art_trace.proxy.replies.parts import DONE, TokenBytes, choices_of, events, sample_of
 from art_trace.records import Call, Choice, Message
-
-Json = dict[str, Any]
+from art_trace.wire.shapes import Json
 
 _TEXT_FIELDS = ("reasoning_content", "content")
 
@@ -21,13 +20,14 @@ def error_body(error: ProviderError) -> Json:
     }
 
 
-class ReplyEncoder:
-    def __init__(self, call: Call, token_bytes: Callable[[int], bytes]) -> None:
+class ChatEncoder:
+    def __init__(self, call: Call, token_bytes: TokenBytes) -> None:
+        self.response_id = f"chatcmpl-{call.id}"
         self._call = call
         self._token_bytes = token_bytes
         self._sent: dict[int, Message] = {}
 
-    def completion(self) -> Json:
+    def whole(self) -> Json:
         choices = [
             {
                 "index": index,
@@ -35,27 +35,35 @@ class ReplyEncoder:
                 "finish_reason": choice.finish_reason,
                 "logprobs": self._logprobs(choice),
             }
-            for index, choice in enumerate(_choices(self._call))
+            for index, choice in enumerate(choices_of(self._call))
         ]
         body = _envelope(self._call, "chat.completion", choices)
-        return body | {"usage": self._call.usage, "art_sample": _sample(self._call)}
+        return body | {"usage": self._call.usage, "art_sample": sample_of(self._call)}
 
-    def growth(self) -> Iterator[Json]:
-        """Chunks for what the replies have gained since the last time."""
-        for index, choice in enumerate(_choices(self._call)):
+    def growth(self) -> bytes:
+        return events(self._new_chunks())
+
+    def ending(self) -> bytes:
+        return events(self._last_chunks()) + DONE
+
+    def failure(self, error: ProviderError) -> bytes:
+        return events([error_body(error)])
+
+    def _new_chunks(self) -> Iterator[Json]:
+        for index, choice in enumerate(choices_of(self._call)):
             if index not in self._sent:
                 yield self._chunk(index, {"role": "assistant"})
             for delta in _deltas(self._sent.get(index, {}), choice.reply):
                 yield self._chunk(index, delta)
             self._sent[index] = copy.deepcopy(choice.reply)
 
-    def ending(self) -> Iterator[Json]:
+    def _last_chunks(self) -> Iterator[Json]:
         call = self._call
-        choices = _choices(call)
+        choices = choices_of(call)
         for index, choice in enumerate(choices):
             delta = {"content": ""} if choice.reply["content"] == "" else {}
             chunk = self._chunk(index, delta, choice.finish_reason, self._logprobs(choice))
-            yield chunk | {"art_sample": _sample(call)} if choice is choices[-1] else chunk
+            yield chunk | {"art_sample": sample_of(call)} if choice is choices[-1] else chunk
         options = call.params.get("stream_options")
         if isinstance(options, dict) and options.get("include_usage"):
             yield _envelope(call, "chat.completion.chunk", []) | {"usage": call.usage}
@@ -96,17 +104,6 @@ def _deltas(sent: Message, reply: Message) -> Iterator[Json]:
             yield {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
 
 
-def _choices(call: Call) -> list[Choice]:
-    assert call.reply is not None
-    first = Choice(
-        reply=call.reply,
-        finish_reason=call.finish_reason,
-        token_ids=call.token_ids,
-        logprobs=call.logprobs,
-    )
-    return [first, *call.other_choices]
-
-
 def _envelope(call: Call, kind: str, choices: list[Json]) -> Json:
     return {
         "id": call.response_id,
@@ -114,14 +111,4 @@ def _envelope(call: Call, kind: str, choices: list[Json]) -> Json:
         "created": int(call.started_at),
         "model": call.model,
         "choices": choices,
-    }
-
-
-def _sample(call: Call) -> Json:
-    """What the capture hook needs in order to store the call exactly as it was sampled."""
-    return {
-        "prompt_token_ids": call.prompt_token_ids,
-        "policy_version": call.policy_version,
-        "sampling": call.sampling,
-        "choices": [{"token_ids": c.token_ids, "logprobs": c.logprobs} for c in _choices(call)],
     }

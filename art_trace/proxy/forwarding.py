@@ -1,0 +1,157 @@
+"""Upstreams that are other servers."""
+
+from __future__ import annotations
+
+import os
+import urllib.request
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from urllib.parse import urlsplit
+
+import aiohttp
+from yarl import URL
+
+from art_trace.errors import ArtError
+from art_trace.proxy import guards
+from art_trace.proxy.backend import ProviderError
+from art_trace.proxy.incoming import Incoming, error_dialect
+from art_trace.proxy.parties import Reply
+from art_trace.proxy.relay import CONNECTION_HEADERS
+from art_trace.wire.compression import decodable
+
+_NOT_FORWARDED = CONNECTION_HEADERS | {"host", "expect", "origin"}
+_CONNECT_SECONDS = 30
+_READ_WHOLE_BYTES = 1 << 20
+_KEY_HEADERS = {
+    "authorization": ("Bearer ", "OPENAI_API_KEY"),
+    "x-api-key": ("", "ANTHROPIC_API_KEY"),
+}
+
+
+def checked_url(url: str, source: str) -> str:
+    """Return a base URL if it can be used. It is not quoted back, since it may hold a key."""
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and bool(URL(url).host) and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise ArtError(f"{source} must be a URL such as https://api.openai.com/v1.")
+    if "@" in parts.netloc:
+        raise ArtError(f"{source} must not hold a user or password. Clients send their own keys.")
+    return url
+
+
+def new_session() -> aiohttp.ClientSession:
+    """A client that adds nothing to a request, and keeps nothing from one client for the next."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+    )
+
+
+class Forwarder:
+    def __init__(self, session: aiohttp.ClientSession, url: str, token: str | None = None) -> None:
+        base = URL(url)
+        self._session = session
+        self._base = str(base.with_query(None).with_fragment(None)).rstrip("/")
+        self._query = base.raw_query_string
+        self._token = token
+        # Looked up once, and by hand: aiohttp would do it for each call, and read ~/.netrc too.
+        host = base.host or ""
+        is_direct = guards.is_loopback(host) or urllib.request.proxy_bypass(host)
+        self._via = None if is_direct else urllib.request.getproxies().get(base.scheme)
+
+    @asynccontextmanager
+    async def send(self, incoming: Incoming) -> AsyncIterator[Reply]:
+        query = "&".join(filter(None, (self._query, incoming.query)))
+        try:
+            async with self._session.request(
+                incoming.method,
+                URL(self._base + incoming.path + (f"?{query}" if query else ""), encoded=True),
+                headers=self._headers(incoming.headers),
+                data=incoming.sent or None,
+                allow_redirects=False,
+                proxy=self._via,
+            ) as response:
+                length = response.content_length
+                is_short = length is not None and length <= _READ_WHOLE_BYTES
+                if is_short and "event-stream" not in response.headers.get("content-type", ""):
+                    yield Reply(response.status, response.headers, await response.read())
+                else:
+                    yield Reply(response.status, response.headers, self._chunks(response))
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise self._failure("did not answer", error) from None
+
+    async def _chunks(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+        try:
+            while chunk := await response.content.readany():
+                yield chunk
+        except Exception as error:
+            raise self._failure("broke off its reply", error) from None
+
+    def _failure(self, what: str, error: Exception) -> ProviderError:
+        # The text of aiohttp's other errors quotes whole URLs, which may hold keys.
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        return ProviderError(f"The upstream {self._base} {what}: {cause}.", status=502)
+
+    def _headers(self, sent: Mapping[str, str]) -> list[tuple[str, str]]:
+        headers = []
+        for name, value in sent.items():
+            lower = name.lower()
+            if lower in _NOT_FORWARDED or lower.startswith("x-art-"):
+                continue
+            if lower == "accept-encoding":
+                value = decodable(value)
+            elif lower in _KEY_HEADERS and self._is_our_token(value):
+                # The client has no key of its own, so the proxy's stands in.
+                scheme, variable = _KEY_HEADERS[lower]
+                if not os.environ.get(variable):
+                    continue
+                value = scheme + os.environ[variable]
+            headers.append((name, value))
+        return headers
+
+    def _is_our_token(self, value: str) -> bool:
+        return self._token is not None and guards.is_token(value.rpartition(" ")[2], self._token)
+
+
+class Providers:
+    """Sends each client where its SDK would have gone, given this process's environment."""
+
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        openai = _from_environment("OPENAI_BASE_URL") or _from_environment("OPENAI_API_BASE")
+        anthropic = _from_environment("ANTHROPIC_BASE_URL") or "https://api.anthropic.com"
+        self._openai = Forwarder(session, openai or "https://api.openai.com/v1")
+        self._anthropic = Forwarder(session, f"{anthropic.rstrip('/')}/v1")
+
+    def send(self, incoming: Incoming) -> AbstractAsyncContextManager[Reply]:
+        is_anthropic = error_dialect(incoming.path, incoming.headers) == "messages"
+        return (self._anthropic if is_anthropic else self._openai).send(incoming)
+
+
+def _from_environment(name: str) -> str | None:
+    url = os.environ.get(name)
+    return checked_url(url, f"${name}") if url else None
+
+
+def child_environment(url: str, trajectory_id: str) -> dict[str, str]:
+    """This process's environment, changed so that a program's calls join one trajectory."""
+    base = f"{url}/t/{trajectory_id}"
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    direct = direct if direct == "*" else ",".join(filter(None, (direct, "127.0.0.1")))
+    return {
+        **os.environ,
+        "OPENAI_BASE_URL": f"{base}/v1",
+        "OPENAI_API_BASE": f"{base}/v1",  # LangChain and LiteLLM prefer these older names.
+        "ANTHROPIC_BASE_URL": base,
+        "ANTHROPIC_API_BASE": base,
+        "ANTHROPIC_API_URL": base,
+        "NO_PROXY": direct,
+        "no_proxy": direct,
+        # The program's own decorators would take the calls into trajectories of their own.
+        "ART_DISABLED": "1",
+    }

@@ -1,0 +1,131 @@
+"""Reading a request, within limits."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from art_trace.proxy.backend import ProviderError
+from art_trace.records import Api, Call
+from art_trace.wire.apis import DIALECTS, api_at, deployment_at, is_model_request
+from art_trace.wire.compression import TooLarge, decoder_for
+from art_trace.wire.shapes import Json, as_text, parse_object
+
+if TYPE_CHECKING:
+    from aiohttp import web
+
+MAX_BODY_BYTES = 64 * 2**20
+TRAJECTORY_HEADER = "x-art-trajectory"
+
+_TARGET = re.compile(r"(?:/t/([^/?]*))?/v1(/[^?]*)(?:\?(.*))?", re.DOTALL)
+_TRAJECTORY_ID = re.compile(r"[\w.:@=+-]{1,128}", re.ASCII)
+
+
+@dataclass(slots=True)
+class Incoming:
+    method: str
+    path: str
+    """Below `/v1`, and encoded as it was sent, like `query`."""
+    query: str
+    headers: Mapping[str, str]
+    trajectory_id: str
+    """The one that the URL or a header names, if any."""
+    sent: bytes
+    plain: bytes = b""
+    """The body with its compression undone. Like `body`, it is set only where we read it."""
+    body: Json = field(default_factory=dict)
+    call: Call | None = None
+    """Set for a call to a model."""
+
+    @property
+    def is_retry(self) -> bool:
+        """Whether the client's SDK says that it has sent this request before."""
+        return self.headers.get("x-stainless-retry-count", "").lstrip("0").isdecimal()
+
+    @property
+    def model(self) -> str:
+        """The model named by a request on any route, if it is plain JSON."""
+        return as_text((self.body or parse_object(self.sent) or {}).get("model"))
+
+    async def decompress(self) -> None:
+        encoding = self.headers.get("content-encoding")
+        if not encoding:
+            self.plain = self.sent
+            return
+        try:
+            self.plain = await asyncio.to_thread(decoder_for(encoding, MAX_BODY_BYTES), self.sent)
+        except TooLarge:
+            raise _too_large() from None
+        except Exception as error:  # Each library has errors of its own.
+            raise ProviderError(f"The body cannot be read as {encoding[:40]}: {error}.") from None
+
+    async def read_json(self) -> None:
+        await self.decompress()
+        try:
+            body = json.loads(self.plain)
+        except (ValueError, RecursionError) as error:
+            raise ProviderError(f"The body is not valid JSON: {error}") from None
+        if not isinstance(body, dict):
+            raise ProviderError("The body must be a JSON object.")
+        self.body = body
+
+    async def read_call(self) -> None:
+        api = api_at(self.path) if self.method == "POST" else None
+        if api is None:
+            return
+        await self.read_json()
+        if self.path == DIALECTS[api].path or is_model_request(api, self.path, self.body):
+            call = self.call = DIALECTS[api].parse_request(self.body)
+            call.model = call.model or deployment_at(self.path) or ""
+            call.trajectory_id = self.trajectory_id
+
+
+async def read_request(request: web.BaseRequest) -> Incoming:
+    target = _TARGET.fullmatch(request.raw_path)
+    # A dot segment would reach what lies beside the upstream's URL.
+    if target is None or ".." in unquote(target[2]).replace("\\", "/").split("/"):
+        raise ProviderError(
+            f"There is nothing at {request.path[:200]}. An OpenAI client's base URL ends in /v1, "
+            "and an Anthropic client's does not.",
+            status=404,
+        )
+    in_url, path, query = target.groups()
+    named = request.headers.get(TRAJECTORY_HEADER) if in_url is None else unquote(in_url)
+    if named is not None and not _TRAJECTORY_ID.fullmatch(named):
+        raise ProviderError(
+            f"{named[:200]!r} cannot name a trajectory. Use 1 to 128 letters, digits or _.:@=+-"
+        )
+    sent = await _read_body(request)
+    return Incoming(request.method, path, query or "", request.headers, named or "", sent)
+
+
+def error_dialect(path: str, headers: Mapping[str, str]) -> Api:
+    """The API whose error format this client understands."""
+    return api_at(path) or ("messages" if "anthropic-version" in headers else "chat")
+
+
+async def _read_body(request: web.BaseRequest) -> bytes:
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise _too_large()
+    if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    chunks, size = [], 0
+    while not request.content.at_eof():
+        try:
+            chunks.append(await request.content.readany())
+        except Exception as error:
+            raise ProviderError(f"The body could not be read: {error}") from None
+        size += len(chunks[-1])
+        if size > MAX_BODY_BYTES:
+            raise _too_large()
+    return b"".join(chunks)
+
+
+def _too_large() -> ProviderError:
+    message = f"The body is over {MAX_BODY_BYTES // 2**20} MB, as sent or once decompressed."
+    return ProviderError(message, status=413)

@@ -1,0 +1,118 @@
+"""What the encoders of the three APIs share."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from art_trace.proxy.backend import ProviderError
+from art_trace.records import Call, Choice
+from art_trace.wire.shapes import Json
+
+TokenBytes = Callable[[int], bytes]
+
+DONE = b"data: [DONE]\n\n"
+
+
+class Encoder(Protocol):
+    """Writes a call's reply, which grows as the back end samples it."""
+
+    response_id: str
+
+    def whole(self) -> Json: ...
+
+    def growth(self) -> bytes:
+        """Events for what the reply has gained since the last time."""
+
+    def ending(self) -> bytes: ...
+
+    def failure(self, error: ProviderError) -> bytes:
+        """The event that ends a stream in place of `ending`."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """What Responses calls an item, and Messages a block."""
+
+    index: int
+    kind: Literal["reasoning", "text", "tool_call"]
+    text: str
+    """For a tool call, its arguments."""
+    call_id: str = ""
+    name: str = ""
+
+
+Change = tuple[Literal["start", "grow", "stop"], Part, str]
+"""With the text that was added."""
+
+
+def parts_of(call: Call, *, final: bool = True) -> list[Part]:
+    """In the order that they are sampled. A finished reply has text or a call, even if empty."""
+    reply = call.reply or {}
+    tool_calls = reply.get("tool_calls", [])
+    parts = []
+    if reply.get("reasoning_content"):
+        parts.append(Part(0, "reasoning", reply["reasoning_content"]))
+    if reply.get("content") or (final and not tool_calls):
+        parts.append(Part(len(parts), "text", reply.get("content") or ""))
+    for tool_call in tool_calls:
+        name, arguments = tool_call["function"]["name"], tool_call["function"]["arguments"]
+        parts.append(Part(len(parts), "tool_call", arguments, tool_call["id"], name))
+    return parts
+
+
+class PartChanges:
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._sent: list[Part] = []
+
+    def since_last(self, *, final: bool) -> Iterator[Change]:
+        parts, sent = parts_of(self._call, final=final), self._sent
+        for part in parts[max(len(sent) - 1, 0) :]:
+            is_new = part.index >= len(sent)
+            if is_new:
+                yield "start", part, ""
+            if added := part.text[0 if is_new else len(sent[part.index].text) :]:
+                yield "grow", part, added
+            if final or part is not parts[-1]:
+                yield "stop", part, ""
+        self._sent = parts
+
+
+def choices_of(call: Call) -> list[Choice]:
+    assert call.reply is not None
+    first = Choice(
+        reply=call.reply,
+        finish_reason=call.finish_reason,
+        token_ids=call.token_ids,
+        logprobs=call.logprobs,
+    )
+    return [first, *call.other_choices]
+
+
+def sample_of(call: Call) -> Json:
+    """`art_sample`: what a recorder needs in order to store the call exactly as it was sampled."""
+    return {
+        "prompt_token_ids": call.prompt_token_ids,
+        "policy_version": call.policy_version,
+        "sampling": call.sampling,
+        "choices": [{"token_ids": c.token_ids, "logprobs": c.logprobs} for c in choices_of(call)],
+    }
+
+
+def token_counts(call: Call) -> Json:
+    usage = call.usage or {}
+    return {
+        "input_tokens": usage.get("prompt_tokens", 0),
+        "output_tokens": usage.get("completion_tokens", 0),
+    }
+
+
+def events(bodies: Iterable[Json]) -> bytes:
+    """Server-sent events, named after their `type` where they have one."""
+    return "".join(
+        (f"event: {body['type']}\n" if "type" in body else "") + f"data: {json.dumps(body)}\n\n"
+        for body in bodies
+    ).encode()
