@@ -12,7 +12,7 @@ from art_trace.formats.report import Report
 from art_trace.formats.scratch import Scratch
 from art_trace.otel import gaps
 from art_trace.records import Call, Trajectory
-from art_trace.store import access, fold, portable, tables
+from art_trace.store import access, fold, folder, portable, tables
 from art_trace.store.encode import Record, kind_of
 from art_trace.store.jsontext import dumps
 from art_trace.store.staging import Staging
@@ -41,8 +41,10 @@ class Intake:
 
     def add(self, records: Iterable[Record]) -> None:
         for batch in _batches(records):
-            with access.reading(self._store) as db:
-                stored = _stored_keys(db, batch)
+            stored: dict[str, bool] = {}
+            if folder.exists(self._store):
+                with access.reading(self._store) as db:
+                    stored = _stored_keys(db, batch)
             for record in batch:
                 if self._is_new(record, stored):
                     self._report.stored[kind_of(record)] += 1

@@ -31,10 +31,12 @@ _UNFINISHED = (None, "error", "incomplete", "cancelled")
 
 
 def is_call(span: Span) -> bool:
-    if "gen_ai.operation.name" in span.attributes:
-        return span.attributes["gen_ai.operation.name"] in _OPERATIONS
-    # The SDK drops the oldest attributes first, and the operation's name is among them.
-    return "gen_ai.output.messages" in span.attributes
+    operation = as_text(span.attributes.get("gen_ai.operation.name"))
+    if operation in _OPERATIONS or operation.startswith("invoke_"):
+        return operation in _OPERATIONS
+    # A library may name an operation as it likes, or a limit on attributes may have dropped it.
+    has_reply = "gen_ai.output.messages" in span.attributes
+    return has_reply and (not operation or "gen_ai.response.id" in span.attributes)
 
 
 def read_call(span: Span) -> Call:

@@ -18,13 +18,14 @@ from art_trace.wire.shapes import Json, as_objects, as_text, parse_object, witho
 HIDDEN = "__REDACTED__"
 
 _NUMBERED = re.compile(r"(\d{1,9})\.(.+)")
+_MESSAGES = ("llm.input_messages.", "llm.output_messages.")
 _PROVIDER_STATE = ("previous_response_id", "conversation")
 
 
 def is_call(span: Span) -> bool:
     if "openinference.span.kind" in span.attributes:
         return bool(span.attributes["openinference.span.kind"] == "LLM")
-    return any(name.startswith("llm.output_messages.") for name in span.attributes)
+    return any(name.startswith(_MESSAGES) for name in span.attributes)
 
 
 def read_call(span: Span) -> Call:
@@ -92,7 +93,7 @@ def _has_cut_value(found: dict[str, Any]) -> bool:
             at_limit = any(
                 len(as_text(value)) >= len(text)
                 for name, value in found.items()
-                if name.startswith(("llm.input_messages.", "llm.output_messages."))
+                if name.startswith(_MESSAGES)
             )
             if at_limit and parse_object(text) is None:
                 return True

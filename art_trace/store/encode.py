@@ -22,6 +22,7 @@ KINDS = {
     Step: "step",
 }
 _SHORT_TEXT_BYTES = 24
+_PLAIN_BYTES_REMEMBERED = 4 << 20
 _BRANCHES_REMEMBERED = 4
 _SEQUENCE_BYTES_REMEMBERED = 32 << 20
 
@@ -32,6 +33,8 @@ class Encoder:
     def __init__(self) -> None:
         self._lines = [dumps([lines.HEADER, lines.VERSION])]
         self._texts: dict[bytes, int] = {}
+        self._plain_messages: dict[tuple[str, ...], int] = {}
+        self._plain_bytes = 0
         self._sequence_count = 0
         self._recent: OrderedDict[tuple[str, str], deque[tuple[int, bytes]]] = OrderedDict()
         self._recent_bytes = 0
@@ -63,10 +66,25 @@ class Encoder:
             self._lines.append(b'["text",%d,%b]' % (number, text))
         return number
 
+    def _message_number(self, message: Any) -> int:
+        """Every call repeats the history, so spare its plain messages the JSON and the digest."""
+        # Only strings: nothing can change them later, and equal ones are spelled the same.
+        key = (*message, *message.values()) if type(message) is dict else ()
+        if set(map(type, key)) != {str}:
+            return self._number(dumps(message))
+        number = self._plain_messages.get(key)
+        if number is None:
+            text = dumps(message)
+            number = self._plain_messages[key] = self._number(text)
+            self._plain_bytes += len(text)
+            if self._plain_bytes > _PLAIN_BYTES_REMEMBERED:
+                self._plain_messages, self._plain_bytes = {}, 0
+        return number
+
     def _call_content(self, call: Call) -> list[Any]:
         owner = str(call.trajectory_id)
         listed = call.messages if isinstance(call.messages, list | tuple) else [call.messages]
-        numbers = array("i", [self._number(dumps(message)) for message in listed])
+        numbers = array("i", [self._message_number(message) for message in listed])
         history = self._sequence((owner, "messages"), numbers.tobytes())
 
         prompt, sampled = _token_bytes(call.prompt_token_ids), _token_bytes(call.token_ids)

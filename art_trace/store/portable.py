@@ -27,7 +27,7 @@ KEYS = {
 """The fields that tell one record of a kind from another."""
 
 _TOKEN_IDS = ("prompt_token_ids", "token_ids")
-# The store keeps whatever JSON it was given in these, and so must a copy of it.
+# The store keeps whatever JSON it was given in these, as it keeps None for a string.
 _FREE_FORM = {name for names in lines.TEXT_FIELDS.values() for name in names} - {"other_choices"}
 
 
@@ -58,12 +58,14 @@ def from_object(source: dict[str, Any]) -> Record:
     fields = {name: value for name, value in source.items() if name != "kind"}
     types = field_types(kind)
     for name in (*KEYS[kind], *(["trajectory_id"] if "trajectory_id" in types else [])):
-        if name not in fields:
+        if fields.get(name) is None:
             raise BadRecord(f"this {kind} has no {name}")
     for name, value in fields.items():
         if name not in types:
             raise BadRecord(f"a {kind} has no field named {reprlib.repr(name)}")
-        if name not in _FREE_FORM and not (_test_for(types[name])(value) and _fits(name, value)):
+        if name in _FREE_FORM or (value is None and types[name] is str):
+            continue
+        if not (_test_for(types[name])(value) and _fits(name, value)):
             raise BadRecord(f"this {kind}'s {name} cannot be {reprlib.repr(value)}")
     try:
         if "other_choices" in fields:

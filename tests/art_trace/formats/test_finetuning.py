@@ -1,0 +1,95 @@
+from art_trace.records import Call
+from art_trace.store import Store
+from tests.art_trace.formats.support import FORECAST, RESULT, WEATHER, asks_weather, read_jsonl
+from tests.art_trace.store.support import assistant, exchange, save, user
+
+
+def forecast():
+    """Its client drops the reasoning and re-serialises the arguments."""
+    asked = asks_weather('{"city":"Zürich"}', reasoning_content="Look it up.")
+    return [
+        Call(messages=FORECAST[:1], reply=asked, tools=[WEATHER]),
+        Call(messages=FORECAST[:3], reply=FORECAST[3], tools=[WEATHER]),
+    ]
+
+
+def few_shot():
+    return Call(messages=[user("1+1"), assistant("2"), user("2+2")], reply=assistant("4"))
+
+
+def test_a_line_for_each_thread_of_calls(store, report):
+    first, second = forecast()
+    side = few_shot()
+    side.started_at = first.started_at
+    save(store, "t", first, side, second)
+    done = report("export", "out.jsonl", "--format", "openai")
+    assert done["written"] == {"trajectories": 1, "conversations": 2}
+    messages = [FORECAST[0], asks_weather() | {"content": ""}, RESULT, FORECAST[3]]
+    assert read_jsonl("out.jsonl") == [
+        {"messages": messages, "tools": [WEATHER]},
+        {"messages": [user("1+1"), assistant("2", weight=0), user("2+2"), assistant("4")]},
+    ]
+    report("import", "out.jsonl", "--store", "back")
+    back = [(len(t.calls), t.messages) for t in Store("back").trajectories()]
+    assert back == [(2, FORECAST), (1, [*side.messages, side.reply])]
+
+
+def test_only_what_could_train_is_written(store, report, refusal):
+    cut = exchange("cut", params={"art_history_missing": True})
+    save(store, "good", exchange("lost", status="superseded"), cut, exchange("kept"))
+    save(store, "failed", exchange("failed"), status="error")
+    done = report("export", "out.jsonl", "--format", "openai")
+    assert read_jsonl("out.jsonl") == [{"messages": [user("kept"), assistant("ok")]}]
+    assert {entry["reason"]: entry["count"] for entry in done["skipped"]} == {
+        "the call's status is superseded": 1,
+        "the call lacks earlier messages, or a reply": 1,
+        "the trajectory's status is error": 1,
+    }
+    message = refusal("export", "out.jsonl", "--format", "openai", "--where", "id = 'failed'")
+    assert "no conversation to export; the trajectory's status is error (1)" in message
+
+
+def test_trl_trains_on_the_file(store, report, tmp_path, monkeypatch):
+    import datasets
+    import trl
+
+    from tests.art_train import tiny
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    other_tool = {"type": "function", "function": {"name": "sum", "parameters": {"required": []}}}
+    save(store, "plain", few_shot())
+    save(store, "tools", *forecast())
+    save(store, "other tools", exchange("q", tools=[other_tool]))
+    report("export", "out.jsonl", "--format", "openai")
+
+    template = (
+        "{% for t in tools or [] %}{{ t.function.name }}:{% endfor %}{% for m in messages %}"
+        "{{ m.role + '=' + m.content }}{% for c in m.tool_calls or [] %}{{ c.function.arguments }}"
+        "{% endfor %}<|im_end|>{% endfor %}"
+    )
+    tokenizer = tiny.make_tokenizer(template)
+    rows = datasets.load_dataset("json", data_files="out.jsonl", split="train", cache_dir="cache")
+    config = trl.SFTConfig(
+        str(tmp_path / "run"),
+        use_cpu=True,
+        bf16=False,
+        max_steps=1,
+        report_to=[],
+        save_strategy="no",
+    )
+    trainer = trl.SFTTrainer(
+        tiny.make_base(), config, train_dataset=rows, processing_class=tokenizer
+    )
+    texts = [tokenizer.decode(ids) for ids in trainer.train_dataset["input_ids"]]
+    assert [text.split("<|im_end|>")[:-1] for text in texts] == [
+        ["user=1+1", "assistant=2", "user=2+2", "assistant=4"],
+        [
+            "weather:user=Weather in Zürich?",
+            'assistant={"city": "Zürich"}',
+            "tool=sunny",
+            "assistant=Sunny.",
+        ],
+        ["sum:user=q", "assistant=ok"],
+    ]
+    assert trainer.train().training_loss > 0
