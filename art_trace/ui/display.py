@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -26,6 +27,14 @@ _DROPS = {
     "no_model_call": "The agent made no model call.",
     "no_policy_reply": "The agent read no reply from the policy to its end.",
     "all_tokens_forced": "The grammar left the model no choice to learn from.",
+    "not_best": "Another rollout in its group scored higher, and sft imitates only the best.",
+    "below_threshold": "Its reward was under --min-reward.",
+    "evaluation": "Evaluation rollouts never train, so that they stay a fair test.",
+    "running": "It had not finished.",
+    "history_missing": "Its earlier messages were not recorded.",
+    "unsupported_content": "It holds something other than text and function calls.",
+    "template_refused": "The model's chat template refused its messages.",
+    "no_content": "Its reply was empty.",
 }
 
 
@@ -77,6 +86,11 @@ def text(value: Any) -> str:
 
 def words(key: str) -> str:
     return key.replace("_", " ")
+
+
+def scorer(source: str | None) -> str:
+    """A judge's source ends with the ids of its rubric and its judging; leave those out."""
+    return re.sub(r"^(judge:.+):[0-9a-f]+:\w+$", r"\1", source or "?")
 
 
 def why_dropped(reason: str) -> str:

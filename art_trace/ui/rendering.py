@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 
 import jinja2
@@ -18,6 +19,7 @@ _FILTERS = (
     display.number,
     display.percent,
     display.scaled,
+    display.scorer,
     display.sign,
     display.signed,
     display.sparkline,
@@ -32,6 +34,7 @@ _FILTERS = (
 )
 
 
+@functools.cache
 def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),

@@ -16,6 +16,7 @@ from art_trace.store import load, tables
 from art_trace.store.decode import Row
 from art_trace.ui.conversation import Turn, tokens_of, turns_of
 from art_trace.ui.runs import description
+from art_trace.wire.responses import HISTORY_MISSING
 
 
 @dataclass
@@ -65,10 +66,16 @@ class Rollout:
         metadata = self.trajectory.metadata
         if sampled and isinstance(metadata, dict) and metadata.get("run") == run:
             return sampled
-        if policy := description(self.store, run).settings.get("policy"):
-            names = policy if isinstance(policy, list) else [policy]
-            return [call for call in delivered if call.model in names]
-        return delivered if len({call.model for call in delivered}) < 2 else None
+        policy = description(self.store, run).settings.get("policy")
+        names = policy if isinstance(policy, list) else [policy] if policy else []
+        names = names or [call.model for call in sampled]
+        if not names and len({call.model for call in delivered}) > 1:
+            return None
+        return [
+            call
+            for call in delivered
+            if (not names or call.model in names) and not call.params.get(HISTORY_MISSING)
+        ]
 
 
 def load_rollouts(

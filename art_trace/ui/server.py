@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -61,9 +62,10 @@ async def serving(store: Store, host: str, port: int, token: str | None) -> Asyn
         try:
             await web.TCPSite(runner, host, port).start()
         except (OSError, UnicodeError) as error:
-            reason = getattr(error, "strerror", None) or error
+            code = getattr(error, "errno", None) or 0
+            reason = os.strerror(code) if code > 0 else "no such host"
             raise ArtError(
-                f"Cannot listen on {host} port {port}: {reason}. Choose another --port or --host."
+                f"Cannot listen on {host}, port {port}: {reason}. Choose another --port or --host."
             ) from error
         shown = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(host, host)
         yield f"http://{f'[{shown}]' if ':' in shown else shown}:{runner.addresses[0][1]}"

@@ -44,7 +44,7 @@ def trajectories(db: DuckDBPyConnection, store: Path, address: Address) -> dict[
         "page": page,
         "names": options(db, "trajectories", "name"),
         "runs": list(run_starts(db, store)),
-        "uses": ["trained", "evaluation", *options(db, "verdicts", "dropped")],
+        "uses": dict.fromkeys(["trained", "evaluation", *options(db, "verdicts", "dropped")]),
         "statuses": _STATUSES,
         "orders": list(_ORDERS),
     }

@@ -43,7 +43,8 @@ function draw(element, view) {
       bands,
       legend: { show: false },
       padding: [10, 10, 0, 0],
-      cursor: { y: false, points: { show: false }, drag: { dist: 8 } },
+      // Left to itself, uPlot swallows a click as a drag if the pointer slips by one pixel.
+      cursor: { y: false, points: { show: false }, drag: { dist: 8, click: () => {} } },
       scales: {
         x: { time: false, range: (_, low, high) => [low - margin, high + margin] },
         y: { range: (_, low, high) => verticalRange(chart, low, high) },
@@ -64,7 +65,8 @@ function draw(element, view) {
         setSelect: [
           (self) => {
             const { left, width } = self.select;
-            if (width) view.zoom = { min: self.posToVal(left, "x"), max: self.posToVal(left + width, "x") };
+            if (width)
+              view.zoom = { min: self.posToVal(left, "x"), max: self.posToVal(left + width, "x") };
           },
         ],
       },
@@ -95,7 +97,9 @@ function lines(chart, colour) {
   for (const { values, spread, colour: number } of withSpread) {
     const edges = [1, -1].map((side) =>
       add(
-        values.map((mean, n) => (mean === null || spread[n] === null ? null : mean + side * spread[n])),
+        values.map((mean, n) =>
+          mean === null || spread[n] === null ? null : mean + side * spread[n],
+        ),
         { stroke: "transparent", points: { show: false } },
       ),
     );
@@ -115,7 +119,9 @@ function lines(chart, colour) {
 // Each bar is drawn from zero to its running total, the tallest first.
 function bars(chart, colour) {
   let totals = chart.steps.map(() => 0);
-  const data = chart.traces.map(({ values }) => (totals = totals.map((sum, n) => sum + (values[n] ?? 0))));
+  const data = chart.traces.map(
+    ({ values }) => (totals = totals.map((sum, n) => sum + (values[n] ?? 0))),
+  );
   const series = chart.traces.map((trace) => ({
     fill: colour(`c${trace.colour}`),
     width: 0,
@@ -142,9 +148,16 @@ function showTip(plot, tip, chart) {
   const rows = chart.traces
     .filter((trace) => trace.values[idx] !== null)
     .map((trace) => {
-      const spread = trace.spread?.[idx] == null ? "" : ` ± ${format(trace.spread[idx], chart.unit)}`;
+      const spread =
+        trace.spread?.[idx] == null ? "" : ` ± ${format(trace.spread[idx], chart.unit)}`;
       const value = node("b", "", format(trace.values[idx], chart.unit) + spread);
-      return node("div", "", node("i", `swatch c${trace.colour}`), node("span", "", trace.label), value);
+      return node(
+        "div",
+        "",
+        node("i", `swatch c${trace.colour}`),
+        node("span", "", trace.label),
+        value,
+      );
     });
   tip.replaceChildren(node("div", "muted", `Step ${chart.steps[idx]}`), ...rows);
   const fitsRight = left + 12 + tip.offsetWidth < plot.over.clientWidth;

@@ -27,7 +27,10 @@ export function followStore({ prepare, updated }) {
     if (response.status !== 304) {
       const page = new DOMParser().parseFromString(await response.text(), "text/html");
       if (!response.ok) {
-        return report("Paused", page.querySelector("[role=alert]")?.textContent ?? "Reload the page.");
+        return report(
+          "Paused",
+          page.querySelector("[role=alert]")?.textContent ?? "Reload the page.",
+        );
       }
       unshown = page.querySelector("main");
       stamp = unshown.dataset.stamp;

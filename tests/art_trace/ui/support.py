@@ -15,6 +15,7 @@ from art_trace.ui.server import serving
 from tests.art_trace.store.support import append, assistant, exchange, save, user
 
 MARKUP = "\"'></title></script><img src=x onerror=alert(1)><script>alert(1)</script>{{7*7}}"
+JUDGE = "judge:big:8b:0a1b2c:9f8e7d"
 _VOID = ("input", "img", "link", "meta")
 
 
@@ -117,7 +118,7 @@ def describe_run(store, name, **settings):
 def rollout(store, id, *calls, reward=None, reason=None, verdict=None, **fields):
     save(store, id, *calls, **fields)
     if reward is not None:
-        append(store, Reward(trajectory_id=id, value=reward, source="judge", reason=reason))
+        append(store, Reward(trajectory_id=id, value=reward, source=JUDGE, reason=reason))
     if verdict is not None:
         counted = {"run": "r", "step": 1, "split": "train", "reward": reward} | verdict
         append(store, Verdict(trajectory_id=id, **counted))

@@ -57,17 +57,17 @@ def test_branches_and_failed_calls(store, ui):
 
 
 @pytest.mark.parametrize(
-    ("verdict", "policy", "trained", "uncertain"),
+    ("verdict", "policy", "trained"),
     [
-        ({"run": "online"}, None, ["ours"], 0),
-        ({"run": "online", "dropped": "equal_rewards"}, None, [], 0),
-        ({"run": "online", "split": "eval"}, None, [], 0),
-        ({"run": "replay"}, "simulator", ["theirs"], 0),
-        ({"run": "replay"}, ["agent", "simulator"], ["ours", "theirs"], 0),
-        ({"run": "replay"}, None, [], 2),
+        ({"run": "online"}, None, ["ours"]),
+        ({"run": "online", "dropped": "equal_rewards"}, None, []),
+        ({"run": "online", "split": "eval"}, None, []),
+        ({"run": "replay"}, "simulator", ["theirs"]),
+        ({"run": "replay"}, ["agent", "simulator"], ["ours", "theirs"]),
+        ({"run": "replay"}, None, ["ours"]),
     ],
 )
-def test_only_replies_that_trained_are_marked(store, ui, verdict, policy, trained, uncertain):
+def test_only_replies_that_trained_are_marked(store, ui, verdict, policy, trained):
     calls = [
         exchange("a", "lost", model="agent", policy_version=0, status="superseded"),
         exchange("a", "ours", model="agent", policy_version=0),
@@ -77,12 +77,14 @@ def test_only_replies_that_trained_are_marked(store, ui, verdict, policy, traine
     describe_run(store, "replay", policy=policy)
     page = ui.page("/trajectory", id="t")
     assert page.texts(".trained .prose") == trained
-    assert page.texts(".turn .tag").count("trained, if in --policy") == uncertain
 
 
-def test_a_replay_of_one_model_trains_all_its_replies(store, ui):
-    rollout(store, "t", exchange("a", "one"), exchange("b", "two"), reward=1.0, verdict={})
+def test_a_replay_of_hosted_models_is_marked_as_far_as_is_known(store, ui):
+    partial = exchange("c", "three", params={"art_history_missing": True})
+    rollout(store, "t", exchange("a", "one"), exchange("b", "two"), partial, verdict={})
     assert ui.page("/trajectory", id="t").texts(".trained .prose") == ["one", "two"]
+    rollout(store, "u", exchange("a", model="x"), exchange("b", model="y"), verdict={})
+    assert ui.page("/trajectory", id="u").texts(".turn .tag") == ["trained, if in --policy"] * 2
 
 
 def test_long_conversations_are_paged_and_endless_text_is_cut(store, ui):
@@ -148,7 +150,7 @@ def test_a_group_runs_from_best_to_worst_with_its_shared_prefix_folded(store, ui
         "unscored dropped: unscored",
     ]
     assert page.texts(".column .turn .prose") == ["great", "so-so", "oops", "?"]
-    assert page.texts(".reason") == ["judge Cites it."]
+    assert page.texts(".reason") == ["judge:big:8b Cites it."]
     assert page.texts("#shared .prose") == ["Be brief.", "task"]
     assert "open" not in page.all("#shared")[0].attributes
 
@@ -160,7 +162,7 @@ def test_a_runs_view_of_a_group_keeps_the_rewards_that_it_counted(store, ui):
     store.set_reward("a", 0.0)
     then = ui.page("/group", id="g", run="r", step=1)
     assert then.all(".column")[0].texts("header")[0] == "reward 1 advantage +1 now 0"
-    assert then.texts(".reason") == ["judge, for an earlier 1 Fine."]
+    assert then.texts(".reason") == ["judge:big:8b, for an earlier 1 Fine."]
     assert ui.page("/group", id="g").texts(".column .id") == ["b", "a"]
     assert len(ui.page("/groups", run="r").all("tbody tr")) == 2
 
