@@ -17,6 +17,7 @@ from art_trace.proxy.backend import Question as Question
 from art_trace.proxy.forwarding import Providers as Providers
 from art_trace.proxy.forwarding import child_environment as child_environment
 from art_trace.proxy.forwarding import new_session as new_session
+from art_trace.proxy.guards import check_bind as check_bind
 from art_trace.proxy.history import History as History
 from art_trace.proxy.incoming import Incoming as Incoming
 from art_trace.proxy.parties import Reply as Reply
@@ -24,11 +25,13 @@ from art_trace.proxy.parties import Upstream as Upstream
 from art_trace.proxy.program import describe_exit as describe_exit
 from art_trace.proxy.recording import Recording as Recording
 from art_trace.proxy.recording import recorder_for as recorder_for
+from art_trace.proxy.replies import json_reply as json_reply
 from art_trace.proxy.rewards import PostedReward as PostedReward
 from art_trace.proxy.rewards import unknown_response as unknown_response
 from art_trace.proxy.server import Routes as Routes
 from art_trace.proxy.server import listening as listening
 from art_trace.proxy.server import raise_file_limit as raise_file_limit
+from art_trace.proxy.tracker import tracking as tracking
 from art_trace.records import Choice as Choice
 from art_trace.records import Reward as Reward
 from art_trace.records import Step as Step

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, ParamSpec, TypeVar
 
 from art_trace import ArtError
 from art_train.settings import (
+    EngineSettings,
     EvalSettings,
     ExportSettings,
     OnlineSettings,
     ReplaySettings,
     ScoreSettings,
+    ServeSettings,
 )
 
 P = ParamSpec("P")
@@ -21,6 +25,17 @@ S = TypeVar("S")
 Result = dict[str, Any]
 
 _TRAIN_EXTRA = ("torch", "transformers", "peft", "llguidance")
+
+
+def _import_unsloth() -> None:
+    """It patches transformers and PEFT, so it has to be imported before them."""
+    if find_spec("unsloth") is None:
+        raise ArtError("--loader unsloth needs the `unsloth` extra: pip install '.[unsloth]'")
+    os.environ.setdefault("UNSLOTH_DISABLE_STATISTICS", "1")
+    try:
+        import_module("unsloth")
+    except Exception as error:  # It has its own words for each machine that it cannot use.
+        raise ArtError(f"Unsloth does not work here: {error}\nDrop --loader unsloth.") from error
 
 
 def _with_keywords_of(
@@ -35,7 +50,10 @@ def _with_keywords_of(
                     f"This needs {', '.join(missing)}. Install art-trace with its `train` "
                     "extra: in a clone, pip install '.[train]'"
                 )
-            return function(settings(*args, **keywords))
+            chosen = settings(*args, **keywords)
+            if getattr(chosen, "loader", None) == "unsloth":
+                _import_unsloth()
+            return function(chosen)
 
         command.__name__ = command.__qualname__ = function.__name__
         command.__doc__ = function.__doc__
@@ -84,3 +102,17 @@ def export(settings: ExportSettings) -> Result:
     from art_train.exporting import run_export
 
     return run_export(settings)
+
+
+@_with_keywords_of(ServeSettings)
+def serve(settings: ServeSettings) -> Result:
+    from art_train.serving import run_server
+
+    return run_server(settings)
+
+
+@_with_keywords_of(EngineSettings)
+def doctor(settings: EngineSettings) -> Result:
+    from art_train.doctor.checks import run_doctor
+
+    return run_doctor(settings)

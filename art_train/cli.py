@@ -8,6 +8,7 @@ import signal
 import sys
 import tomllib
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import fields
 from difflib import get_close_matches
 from typing import Any
@@ -100,7 +101,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if "config" in options:
             options = _read_config(options.pop("config"), command) | options
         as_json = options.pop("json", False)
-        result = command.run(**options)
+        with redirect_stdout(sys.stderr):  # Libraries print, and stdout may be one JSON document.
+            result = command.run(**options)
     except ArtError as error:
         print(f"art-train: {error}", file=sys.stderr)
         return 1
@@ -108,4 +110,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("art-train: interrupted", file=sys.stderr)
         return 130
     print(json.dumps(result) if as_json else command.report(result))
-    return 0
+    return 1 if result.get("ok") is False else 0

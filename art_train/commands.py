@@ -52,6 +52,11 @@ def _report_score(result: Result) -> str:
     return text
 
 
+def _report_doctor(result: Result) -> str:
+    marks = {True: "ok", False: "FAILED", None: "-"}
+    return "\n".join(f"{marks[c['ok']]:<7}{c['name']}: {c['detail']}" for c in result["checks"])
+
+
 COMMANDS = {
     "online": Command(
         summary="Train a LoRA adapter by GRPO on the agent's own rollouts.",
@@ -87,6 +92,22 @@ COMMANDS = {
         run=api.evaluate,
         report=_report_eval,
         positional=_AGENT,
+    ),
+    "serve": Command(
+        summary="Answer Chat Completions, Responses and Messages with a model or a run.",
+        usage="(--model M | --run NAME) [--port N] [options]",
+        example="--run first --port 8800",
+        settings=settings.ServeSettings,
+        run=api.serve,
+        report=lambda result: f"Stopped after {result['calls']} calls.",
+    ),
+    "doctor": Command(
+        summary="Take one real step on this machine, and say what to fix.",
+        usage="[--model M] [--engine E] [options]",
+        example="--engine vllm",
+        settings=settings.EngineSettings,
+        run=api.doctor,
+        report=_report_doctor,
     ),
     "export": Command(
         summary="Copy out a run's adapter, or write a whole model with it merged in.",

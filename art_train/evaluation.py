@@ -108,7 +108,6 @@ def run_evaluation(settings: EvalSettings) -> dict[str, Any]:
         from art_train.local_model import local_model  # Slow, so the user's mistakes come first.
 
         with local_model(name, adapter, settings) as sampler:
-            console.say(sampler.describe())
             agents.gateway.policy = sampler.policy
             logbook = Logbook(
                 store, f"eval-{time.strftime('%Y%m%d-%H%M%S')}-{new_id()[:4]}", console

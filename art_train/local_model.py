@@ -1,42 +1,20 @@
-"""Putting a model together: weights, adapter and tokenizer, and then an engine and a policy."""
+"""Choosing an engine for a loaded model, and putting the policy on it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from art_trace import ArtError
+from art_train.console import Console
 from art_train.engines.contract import Engine
 from art_train.engines.torch.engine import TorchEngine
-from art_train.model import cpu_linear, loading
-from art_train.model.network import Network
+from art_train.engines.vllm.setup import installed_version, vllm_engine, vllm_python
+from art_train.model.loaded import LoadedModel, load_model
 from art_train.policy.policy import Policy
-from art_train.policy.template import ChatTemplate
-from art_train.policy.vocabulary import Vocabulary
-from art_train.settings import EngineSettings, LearnerSettings, ModelSettings
-
-_LORA_ALPHA = 32
-"""Held fixed, so that one learning rate suits any rank."""
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    name: str
-    adapter: Any
-    """The PEFT model, or None for the base model alone."""
-    network: Network
-    vocabulary: Vocabulary
-    template: ChatTemplate
-
-    def describe(self) -> Iterator[str]:
-        dtype = str(self.network.dtype).removeprefix("torch.")
-        yield f"{self.name} on {self.network.device.type} in {dtype}."
-        if self.template.uses_fallback:
-            yield "Its chat template has no JSON tool calls, so tools use the fallback template."
-        if self.network.cache_layout is None:
-            yield "Its layers cannot run a prefix tree, so it uses plain rows, which is slower."
+from art_train.settings import EngineSettings
 
 
 @dataclass(frozen=True)
@@ -44,41 +22,47 @@ class Sampler:
     engine: Engine
     policy: Policy
 
-    def describe(self) -> str:
-        engine = self.engine
-        return f"Engine: {engine.name}, with {engine.context_limit:,} tokens of context."
 
-
-def load_model(name: str, saved: Path | None, settings: ModelSettings) -> LoadedModel:
-    """Load `name` with the `saved` adapter. Without one, a training run gets a new adapter."""
-    device = loading.choose_device(settings.device)
-    tokenizer = loading.load_tokenizer(name)
-    template = ChatTemplate(tokenizer)
-    base = loading.load_base(name, device)
-    adapter = None
-    if saved is not None:
-        adapter = loading.load_adapter(base, saved, trainable=isinstance(settings, LearnerSettings))
-    elif isinstance(settings, LearnerSettings):
-        adapter = loading.new_adapter(base, settings.lora_rank, _LORA_ALPHA, settings.seed)
-    cpu_linear.accelerate(base)
-    network = Network(base)
-
-    configured = getattr(base.generation_config, "eos_token_id", None)
-    others = configured if isinstance(configured, list) else [configured]
-    end_tokens = [t for t in (template.end_token, *others, tokenizer.eos_token_id) if t is not None]
-    vocabulary = Vocabulary(tokenizer, network.vocab_size, end_tokens)
-    return LoadedModel(name, adapter, network, vocabulary, template)
+def uses_vllm(settings: EngineSettings, device: str) -> bool:
+    if settings.engine_url is not None or settings.engine == "torch":
+        return settings.engine_url is not None
+    asked = settings.engine == "vllm" or bool(settings.vllm_python or settings.vllm_args)
+    if not asked and device != "cuda":
+        return False
+    present = installed_version(vllm_python(settings)) is not None
+    if asked and not present:
+        raise ArtError(
+            f"{vllm_python(settings)} has no vLLM. Install the `vllm` extra, or name an "
+            "environment that has it with --vllm-python."
+        )
+    return present
 
 
 @contextmanager
 def sampling_from(
-    model: LoadedModel, settings: EngineSettings, version: int = 0
+    model: LoadedModel,
+    settings: EngineSettings,
+    *,
+    token_budget: int | None = None,
+    version: int = 0,
 ) -> Iterator[Sampler]:
-    """`version` is the number of updates behind the model's present weights."""
-    engine = TorchEngine(
-        model.network, model.vocabulary, cache_gb=settings.cache_gb, version=version
-    )
-    with closing(engine):
+    """`token_budget` is the learner's, if there is one, and `version` its updates so far."""
+    console = Console()
+    opened: AbstractContextManager[Engine]
+    if uses_vllm(settings, model.network.device.type):
+        if settings.engine_url is None:
+            console.say("Starting vLLM, which takes a minute or two.")
+        opened = vllm_engine(
+            model, settings, token_budget=token_budget, version=version, warn=console.warn
+        )
+    else:
+        opened = closing(
+            TorchEngine(
+                model.network, model.vocabulary, cache_gb=settings.cache_gb, version=version
+            )
+        )
+    with opened as engine:
+        console.say(f"Engine: {engine.name}, with {engine.context_limit:,} tokens of context.")
         policy = Policy(model.template, model.vocabulary, engine, max_tokens=settings.max_tokens)
         yield Sampler(engine, policy)
 

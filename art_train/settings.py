@@ -23,11 +23,19 @@ class StoreSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(StoreSettings):
     model: PathLike | None = setting(None, "a Hugging Face model id, or a folder", "M")
+    seed: int = setting(0, "for sampling, the order of the data and a new adapter", "N", kind=int)
+    device: str = setting("auto", "where the model runs", choices=("auto", "cpu", "cuda", "mps"))
+    loader: str = setting(
+        "transformers", "what loads the model", choices=("transformers", "unsloth")
+    )
+    load_in_4bit: bool = switch("keep the learner's base weights in 4 bits, through bitsandbytes")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicySettings(ModelSettings):
     policy: str | Sequence[str] = setting(
         (), "the model name to train, if the agent uses several", "NAME", repeatable=True
     )
-    seed: int = setting(0, "for sampling, the order of the data and a new adapter", "N", kind=int)
-    device: str = setting("auto", "where the model runs", choices=("auto", "cpu", "cuda", "mps"))
 
     @property
     def policy_names(self) -> list[str]:
@@ -37,12 +45,39 @@ class ModelSettings(StoreSettings):
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(ModelSettings):
     max_tokens: int = count(512, "the longest reply, where the agent sets no limit")
-    engine: str = setting("auto", "what samples replies", choices=("auto", "torch"))
-    cache_gb: float = setting(2.0, "the bound on the engine's KV cache", "GB", kind=float, above=0)
+    engine: str = setting(
+        "auto", "auto is vllm where it and a GPU are present", choices=("auto", "torch", "vllm")
+    )
+    cache_gb: float = setting(
+        2.0, "the engine's KV cache; the least, for vLLM on a GPU", "GB", kind=float, above=0
+    )
+    engine_url: str | None = setting(None, "use this running vLLM server", "URL")
+    vllm_python: PathLike | None = setting(None, "the interpreter that has vLLM", "PATH")
+    vllm_args: str | None = setting(
+        None, "more for vLLM, as in --vllm-args='--enforce-eager'", "ARGS"
+    )
+    gpu_memory: float | None = setting(
+        None,
+        "vLLM's share of the GPU (default: sized from the device)",
+        "X",
+        kind=float,
+        above=0,
+        below=1,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for_our_vllm = self.vllm_python or self.vllm_args or self.gpu_memory
+        if self.engine == "torch" and (for_our_vllm or self.engine_url):
+            raise ArtError("--engine torch takes none of the flags for vLLM.")
+        if self.engine_url and for_our_vllm:
+            raise ArtError(
+                "The server at --engine-url is running already; drop the other vLLM flags."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
-class RolloutSettings(EngineSettings):
+class RolloutSettings(EngineSettings, PolicySettings):
     agent: Function | None = field(default=None, kw_only=False)
     command: str | None = setting(
         None, "run this program in place of MOD:FN; it reads the scenario on stdin", "CMD"
@@ -80,7 +115,7 @@ class JudgeSettings(StoreSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LearnerSettings(ModelSettings):
+class LearnerSettings(PolicySettings):
     run: str | None = setting(None, "names the run; one that exists is resumed", "NAME")
     from_run: str | None = setting(None, "start from this run's model and adapter", "RUN")
     groups: int = count(4, "groups in each step")
@@ -192,6 +227,18 @@ class ExportSettings(StoreSettings):
         super().__post_init__()
         if self.folder is None or self.run is None:
             raise ArtError("Give --run NAME, and the folder to write.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings(EngineSettings):
+    run: str | None = setting(None, "serve this run's adapter, in place of --model", "NAME")
+    port: int = setting(8800, "0 picks a free one", "N", kind=int, at_least=0, below=65536)
+    host: str = setting("127.0.0.1", "any but loopback needs --token", "HOST")
+    token: str | None = setting(None, "what clients must send as their key", "SECRET")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _exactly_one(self.model, self.run, "--model or --run")
 
 
 def _exactly_one(first: object, second: object, choices: str) -> None:

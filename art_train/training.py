@@ -51,9 +51,13 @@ def run_online(settings: OnlineSettings) -> dict[str, Any]:
 
         with (
             open_run(plan, settings.loss, console) as session,
-            sampling_from(session.model, settings, session.progress.updates) as sampler,
+            sampling_from(
+                session.model,
+                settings,
+                token_budget=settings.token_budget,
+                version=session.progress.updates,
+            ) as sampler,
         ):
-            console.say(sampler.describe())
             agents.gateway.policy = sampler.policy
             progress = session.progress
             evaluator = Evaluator(agents, held_out, session.logbook, console) if held_out else None

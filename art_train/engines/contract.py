@@ -9,6 +9,19 @@ from typing import Literal, Protocol
 
 
 @dataclass(frozen=True, kw_only=True)
+class Shaping:
+    """Changes to the distribution that the learner does not follow, so training leaves them off."""
+
+    top_p: float = 1.0
+    top_k: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+
+UNSHAPED = Shaping()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Generation:
     """A request for one reply."""
 
@@ -19,6 +32,7 @@ class Generation:
     seed: int
     grammar: str | None = None
     stop: tuple[str, ...] = ()
+    shaping: Shaping = UNSHAPED
     stream: bool = False
     """Whether to yield the reply as it grows, or only once it is whole."""
 

@@ -23,6 +23,8 @@ class Terms(NamedTuple):
     advantages: Tensor
     replies: Tensor
     """The index of the reply that each token belongs to."""
+    stand_in: Tensor
+    """True where another model wrote the token, so the starting policy stands in as its sampler."""
 
 
 Objective = Callable[[Terms], tuple[Tensor, Tensor]]
@@ -33,22 +35,26 @@ def _ratio(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
 
 
-def _clipped(ratio: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
-    bounded = torch.where(
-        advantages >= 0, ratio.clamp(max=CLIP_HIGH), ratio.clamp(CLIP_LOW, NEGATIVE_CAP)
-    )
-    return -advantages * bounded, bounded != ratio
+def _clipped(log_ratio: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
+    ratio, good = _ratio(log_ratio), terms.advantages >= 0
+    capped = torch.where(good, ratio.clamp(max=CLIP_HIGH), ratio.clamp(max=NEGATIVE_CAP))
+    clipped = torch.where(good, capped, capped.clamp(min=CLIP_LOW))
+    # A stand-in never moves, so the clip would hold a whole run within 28% of where it began.
+    # There the bounds only cap a token's weight, and its gradient goes on.
+    weighed = capped.detach() * (log_ratio - log_ratio.detach()).exp()
+    bounded = torch.where(terms.stand_in, weighed, clipped)
+    return -terms.advantages * bounded, bounded != ratio
 
 
 def grpo(terms: Terms) -> tuple[Tensor, Tensor]:
-    return _clipped(_ratio(terms.logprobs - terms.sampler_logprobs), terms.advantages)
+    return _clipped(terms.logprobs - terms.sampler_logprobs, terms)
 
 
 def gspo(terms: Terms) -> tuple[Tensor, Tensor]:
     """One ratio for each reply: the geometric mean of its tokens' ratios."""
     log_ratios, lengths = terms.logprobs - terms.sampler_logprobs, terms.replies.bincount()
     sums = log_ratios.new_zeros(len(lengths)).index_add(0, terms.replies, log_ratios)
-    return _clipped(_ratio(sums / lengths)[terms.replies], terms.advantages)
+    return _clipped((sums / lengths)[terms.replies], terms)
 
 
 def cispo(terms: Terms) -> tuple[Tensor, Tensor]:

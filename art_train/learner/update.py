@@ -183,5 +183,6 @@ def _terms(members: list[Decisions], logprobs: Tensor, reference: Tensor | None)
         for i in d.offsets
     ]
     recorded, advantages, replies = logprobs.new_tensor(rows).unbind(dim=1)
-    stand_in = logprobs.detach() if reference is None else reference
-    return Terms(logprobs, recorded.where(~recorded.isnan(), stand_in), advantages, replies.long())
+    stand_in = recorded.isnan()
+    sampler = torch.where(stand_in, logprobs.detach() if reference is None else reference, recorded)
+    return Terms(logprobs, sampler, advantages, replies.long(), stand_in)

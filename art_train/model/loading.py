@@ -6,6 +6,8 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -40,24 +42,33 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def quiet_off_a_terminal() -> Iterator[None]:
     logging = transformers.utils.logging
     had_bars = logging.is_progress_bar_enabled()
     if not os.isatty(2):
         logging.disable_progress_bar()
     try:
         yield
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        with quiet_off_a_terminal():
+            yield
     except Exception as error:  # The hub, safetensors and tokenizers each have their own types.
         if is_out_of_memory(error):
-            raise ArtError(f"{name} does not fit in memory. Choose a smaller --model.") from error
+            raise ArtError(
+                f"{name} does not fit in memory. Try --load-in-4bit, or a smaller --model."
+            ) from error
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise ArtError(
             f"Cannot load the model {name!r}: {cause}\n"
             "Give --model the Hugging Face id or the folder of a causal language model."
         ) from error
-    finally:
-        if had_bars:
-            logging.enable_progress_bar()
 
 
 def load_config(name: str) -> Any:
@@ -78,18 +89,46 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def load_base(name: str, device: torch.device) -> Any:
+def load_base(
+    name: str, device: torch.device, *, four_bit: bool = False, unsloth: bool = False
+) -> Any:
     half = device.type == "cuda" and torch.cuda.is_bf16_supported()
+    dtype = torch.bfloat16 if half else torch.float32
+    if four_bit and find_spec("bitsandbytes") is None:
+        raise ArtError("--load-in-4bit needs its package: pip install bitsandbytes")
     # SDPA cannot cap attention scores.
     capped = getattr(load_config(name).get_text_config(), "attn_logit_softcapping", None)
     with _loading(name):
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=torch.bfloat16 if half else torch.float32,
-            attn_implementation="eager" if capped else None,
-            trust_remote_code=False,
-        )
-        return model.to(device).requires_grad_(False)
+        if unsloth:
+            # The exact name, or it would swap in a quantised copy that the engine does not serve.
+            model, _ = _unsloth().from_pretrained(
+                name, dtype=dtype, load_in_4bit=four_bit, use_exact_model_name=True
+            )
+        else:
+            nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+            quantized = (
+                transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4) if four_bit else None
+            )
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                name,
+                dtype=dtype,
+                device_map=device.type,
+                attn_implementation="eager" if capped else None,
+                trust_remote_code=False,
+                **({"quantization_config": quantized} if four_bit else {}),
+            )
+        return model.requires_grad_(False)
+
+
+def with_unsloth_kernels(adapter: Any) -> Any:
+    """On a CPU, Unsloth has none."""
+    if not torch.cuda.is_available():
+        return adapter
+    return _unsloth().patch_peft_model(adapter, use_gradient_checkpointing="unsloth")
+
+
+def _unsloth() -> Any:
+    return import_module("unsloth").FastLanguageModel
 
 
 def new_adapter(base: Any, rank: int, alpha: int, seed: int) -> Any:

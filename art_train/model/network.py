@@ -31,9 +31,10 @@ class CacheLayout:
 class Network:
     """Wraps a transformers model, and checks at start-up that it can run a tree."""
 
-    def __init__(self, model: Any) -> None:
-        # Dropout would make the learner's distribution differ from the sampler's.
-        self.model = model.eval()
+    def __init__(self, model: Any, *, train_mode: bool = False) -> None:
+        # Dropout would make the learner's distribution differ from the sampler's. Only Unsloth
+        # needs train mode, for its kernels; the checks below then see what they do to a tree.
+        self.model = model.train(train_mode)
         self.config = model.config.get_text_config()
         self._head = model.get_output_embeddings()
         self.device: torch.device = self._head.weight.device

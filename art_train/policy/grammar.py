@@ -32,17 +32,19 @@ class GrammarWriter:
 
     def write(self, request: ChatRequest, reasoning: Reasoning) -> str | None:
         """Return None where any text will do."""
-        if not request.callable_tools and request.schema is None:
+        opening = self._template.call_opening
+        free_calls = opening is not None and not request.must_call
+        if request.schema is None and (free_calls or not request.callable_tools):
             return None
         rules = {"TEXT": "/(?s:.*)/"}
+        head = self._literal(opening[0] if opening else self._format.head)
         if request.callable_tools:
-            rules |= self._calls(request)
+            rules |= self._open_calls(request, opening[1]) if opening else self._calls(request)
         if request.must_call:
-            rules["reply"] = f"{self._literal(self._format.head)} calls"
+            rules["reply"] = f"{head} calls"
         elif request.schema is not None:
             rules["answer"] = _json(request.schema["schema"], request.schema.get("strict") is True)
-            or_calls = f" | {self._literal(self._format.head)} calls"
-            rules["reply"] = "answer" + (or_calls if request.callable_tools else "")
+            rules["reply"] = "answer" + (f" | {head} calls" if request.callable_tools else "")
         else:
             rules |= self._text_or_calls()
         rules |= self._start(reasoning)
@@ -70,6 +72,14 @@ class GrammarWriter:
         more = f"({self._literal(between)} call)* " if between else ""
         rules["calls"] = f"call {more}{self._literal(self._format.tail)}"
         return rules
+
+    def _open_calls(self, request: ChatRequest, after_name: str) -> dict[str, str]:
+        """Where arguments are not JSON, only the tool's name can be enforced."""
+        names = [self._literal(t["function"]["name"] + after_name) for t in request.callable_tools]
+        added = set(self._template.tokenizer.added_tokens_decoder) - self._vocabulary.end_tokens
+        special = ",".join(map(str, sorted(filter(self._vocabulary.is_special, added))))
+        rest = f"TEXT (<[{special}]> TEXT)*" if special else "TEXT"
+        return {"calls": f"({' | '.join(names)}) {rest}"}
 
     def _text_or_calls(self) -> dict[str, str]:
         """Text is free, but a call once begun must be a valid one."""

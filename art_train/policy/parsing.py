@@ -33,12 +33,7 @@ class ReplyParser:
 
     def parse(self, text: str, *, final: bool) -> ParsedReply:
         """Until `final`, hold back any ending that more text could turn into a tag or a stop."""
-        stops = [index for stop in self.stop if (index := text.find(stop)) >= 0]
-        if not final:
-            text = _before_partial(text, self.stop)
-        elif stops:
-            text = text[: min(stops)]
-
+        text = before_stop(text, self.stop) if final else _before_partial(text, self.stop)
         reply = ParsedReply()
         if self.reasoning == "optional" and not final and THINK_OPEN.startswith(text):
             return reply
@@ -66,6 +61,10 @@ class ReplyParser:
         if start >= 0:
             return text[:start].rstrip(), _calls(text[start:], form)
         return (text if final else _before_partial(text, [form.marker]).rstrip()), []
+
+
+def before_stop(text: str, stops: Iterable[str]) -> str:
+    return text[: min((at for stop in stops if (at := text.find(stop)) >= 0), default=len(text))]
 
 
 def _calls(text: str, form: ToolFormat) -> list[tuple[str, str]]:

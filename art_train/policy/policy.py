@@ -10,14 +10,17 @@ from dataclasses import replace
 
 from art_trace import Call, Message
 from art_trace.trainer_api import Choice, ProviderError
-from art_train.engines.contract import Engine, EngineFault, Generation, Sample
+from art_train.engines.contract import UNSHAPED, Engine, EngineFault, Generation, Sample, Shaping
 from art_train.policy.grammar import GrammarWriter
 from art_train.policy.parsing import ReplyParser
 from art_train.policy.reply_format import Reasoning
 from art_train.policy.request import ChatRequest, read_request
+from art_train.policy.shipped_parser import ShippedParser
 from art_train.policy.template import ChatTemplate, TemplateRefusal
 from art_train.policy.vocabulary import GrammarError, Vocabulary
 from art_train.seeds import derive_seed
+
+_Parser = ReplyParser | ShippedParser
 
 
 class Policy:
@@ -32,18 +35,20 @@ class Policy:
         self._grammars = GrammarWriter(template, vocabulary)
 
     async def answer(
-        self, call: Call, *, temperature: float, seed: int, stream: bool = False
+        self,
+        call: Call,
+        *,
+        temperature: float,
+        seed: int,
+        stream: bool = False,
+        shaping: Shaping = UNSHAPED,
     ) -> AsyncGenerator[None]:
         """Fill in the call's replies, tokens and logprobs, and yield whenever they have grown."""
         request = read_request(call)
-        prompt, reasoning = self._prompt(request)
+        text, prompt = self._prompt(request)
+        reasoning = self._template.reasoning_after(text)
         grammar = self._grammar(request, reasoning)
-        parser = ReplyParser(
-            tool_format=self._template.tool_format if request.callable_tools else None,
-            calls_may_follow_text=not request.must_call and request.schema is None,
-            reasoning=reasoning,
-            stop=request.stop,
-        )
+        parser = self._parser(request, text, reasoning)
         # Agents written for large models ask for more than a small one's context holds.
         room = self._engine.context_limit - len(prompt)
         generation = Generation(
@@ -53,6 +58,7 @@ class Policy:
             seed=seed,
             grammar=grammar,
             stop=request.stop,
+            shaping=shaping,
             stream=stream,
         )
         call.prompt_token_ids = prompt
@@ -60,7 +66,7 @@ class Policy:
             "temperature": temperature,
             "grammar": grammar,
             "fingerprint": self._template.fingerprint,
-        }
+        } | ({} if shaping == UNSHAPED else {"shaping": vars(shaping)})
         choices = [Choice(reply={"role": "assistant", "content": None}) for _ in range(request.n)]
         try:
             async with aclosing(self._sample(generation, request.n)) as samples:
@@ -75,7 +81,7 @@ class Policy:
     def token_bytes(self, token: int) -> bytes:
         return self._vocabulary.to_bytes([token])
 
-    def _prompt(self, request: ChatRequest) -> tuple[list[int], Reasoning]:
+    def _prompt(self, request: ChatRequest) -> tuple[str, list[int]]:
         try:
             text = self._template.render(request.messages, request.tools)
         except TemplateRefusal as error:
@@ -92,7 +98,20 @@ class Policy:
                 code="context_length_exceeded",
                 param="messages",
             )
-        return prompt, self._template.reasoning_after(text)
+        return text, prompt
+
+    def _parser(self, request: ChatRequest, prompt: str, reasoning: Reasoning) -> _Parser:
+        template, tools = self._template, request.callable_tools
+        if template.call_opening is not None and (tools or request.schema is None):
+            return ShippedParser(
+                tokenizer=template.tokenizer, prompt=prompt, tools=tools, stop=request.stop
+            )
+        return ReplyParser(
+            tool_format=template.tool_format if tools else None,
+            calls_may_follow_text=not request.must_call and request.schema is None,
+            reasoning=reasoning,
+            stop=request.stop,
+        )
 
     def _grammar(self, request: ChatRequest, reasoning: Reasoning) -> str | None:
         try:
@@ -134,7 +153,7 @@ class Policy:
             for task in tasks:
                 task.cancel()
 
-    def _choice(self, sample: Sample, parser: ReplyParser, id_seed: int) -> Choice:
+    def _choice(self, sample: Sample, parser: _Parser, id_seed: int) -> Choice:
         final = sample.finish_reason is not None
         tokens = [token for token in sample.token_ids if token not in self._vocabulary.end_tokens]
         # A character can span tokens; the incremental decoder holds its first bytes back.

@@ -16,6 +16,12 @@ from art_train.policy.request import Tool
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_CHARACTERS_PER_TOKEN = 64
 _QUESTION = {"role": "user", "content": "zq-question"}
+_NAMES = ("zq_first", "zq_second")
+_SCHEMA = {"type": "object", "properties": {"zq": {"type": "integer", "description": "zq"}}}
+_TOOLS = [
+    {"type": "function", "function": {"name": name, "description": name, "parameters": _SCHEMA}}
+    for name in _NAMES
+]
 
 
 class TemplateRefusal(Exception):
@@ -26,7 +32,7 @@ class ChatTemplate:
     """Learns a template's habits by rendering marked conversations, not from a list of models."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         if self._try([_QUESTION]) is None:
             raise ArtError(
                 f"The chat template of {tokenizer.name_or_path} cannot render a user's message. "
@@ -36,29 +42,32 @@ class ChatTemplate:
         self._has_system_role = "zq-system" in (with_system or "")
         self._reasons = THINK_CLOSE in str(tokenizer.chat_template)
         self.end_token = self._find_end_token()
-        self._native_tools = self._find_tool_format()
-        self.uses_fallback = self._native_tools is None
-        self.tool_format = self._native_tools or fallback_tools.FORMAT
+        json_format = self._find_json_format()
+        self.call_opening = None if json_format else self._find_call_opening()
+        """Set where the model's own response template reads its calls, and `tool_format` unused."""
+        self.uses_fallback = json_format is None and self.call_opening is None
+        self.tool_format = json_format or fallback_tools.FORMAT
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two models only if recorded token ids mean the same to both."""
-        vocabulary = sorted(self._tokenizer.get_vocab().items())
-        described = json.dumps([vocabulary, self._tokenizer.chat_template])
+        vocabulary = sorted(self.tokenizer.get_vocab().items())
+        described = json.dumps([vocabulary, self.tokenizer.chat_template])
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
-    def render(self, messages: list[Message], tools: list[Tool]) -> str:
+    def render(self, messages: list[Message], tools: list[Tool], *, prompt: bool = True) -> str:
+        """With `prompt`, end by opening the assistant's next turn."""
         if self.uses_fallback:
             messages, tools = fallback_tools.spell_out_tools(messages, tools), []
         else:
             messages = [_with_parsed_arguments(message) for message in messages]
         if not self._has_system_role:
             messages = _without_system_role(messages)
-        return self._apply(messages, tools, prompt=True)
+        return self._apply(messages, tools, prompt=prompt)
 
     def encode(self, text: str) -> list[int]:
         text = _LONE_SURROGATE.sub("\ufffd", text)
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Saves tokenizing a huge text only to refuse it."""
@@ -72,7 +81,7 @@ class ChatTemplate:
 
     def _apply(self, messages: list[Message], tools: list[Tool], *, prompt: bool) -> str:
         try:
-            text: str = self._tokenizer.apply_chat_template(
+            text: str = self.tokenizer.apply_chat_template(
                 messages, tools=tools or None, add_generation_prompt=prompt, tokenize=False
             )
         except Exception as error:  # A template is a program, and can raise anything.
@@ -88,40 +97,34 @@ class ChatTemplate:
     def _find_end_token(self) -> int:
         """The token that closes an assistant's turn, which is not always the tokenizer's EOS."""
         text = self._try([_QUESTION, {"role": "assistant", "content": "zq-answer"}]) or ""
-        added = self._tokenizer.added_tokens_decoder
+        added = self.tokenizer.added_tokens_decoder
         closing = self.encode(text.partition("zq-answer")[2].lstrip())[:1]
-        token = closing[0] if closing and closing[0] in added else self._tokenizer.eos_token_id
+        token = closing[0] if closing and closing[0] in added else self.tokenizer.eos_token_id
         if token is None:
-            raise ArtError(f"{self._tokenizer.name_or_path} has no token that ends a reply.")
+            raise ArtError(f"{self.tokenizer.name_or_path} has no token that ends a reply.")
         return int(token)
 
-    def _find_tool_format(self) -> ToolFormat | None:
-        """Return the template's way to write calls, if it shows tools and uses JSON arguments."""
-        names, arguments = ["zq_first", "zq_second"], '{"zq": 1}'
-        schema = {"type": "object", "properties": {"zq": {"type": "integer", "description": "zq"}}}
-        tools = [
-            {"type": "function", "function": {"name": n, "description": n, "parameters": schema}}
-            for n in names
-        ]
-        prompt = self._try([_QUESTION], tools)
-        if prompt is None or names[1] not in prompt:
-            return None
+    def _written_calls(self, count: int) -> str:
+        """How the template writes a reply of marked calls; empty unless it also shows tools."""
+        prompt = self._try([_QUESTION], _TOOLS)
+        if prompt is None or _NAMES[1] not in prompt:
+            return ""
         prompt = prompt.rstrip().removesuffix(THINK_OPEN).rstrip()
-        end = self._tokenizer.convert_ids_to_tokens(self.end_token)
+        functions = [{"name": name, "arguments": {"zq": 1}} for name in _NAMES[:count]]
+        calls = [{"id": "zqcallid1", "type": "function", "function": f} for f in functions]
+        reply = {"role": "assistant", "content": "", "tool_calls": calls}
+        text = self._try([_QUESTION, reply], _TOOLS) or ""
+        written = text[len(prompt) :].rpartition(THINK_CLOSE)[2].lstrip()
+        return written if text.startswith(prompt) and "zqcallid1" not in written else ""
+
+    def _find_json_format(self) -> ToolFormat | None:
+        end = re.escape(self.tokenizer.convert_ids_to_tokens(self.end_token))
 
         def gaps(count: int) -> tuple[str, ...] | None:
             """The text around the names and arguments of a reply with `count` calls."""
-            functions = [{"name": name, "arguments": {"zq": 1}} for name in names[:count]]
-            calls = [{"id": "zqcallid1", "type": "function", "function": f} for f in functions]
-            reply = {"role": "assistant", "content": "", "tool_calls": calls}
-            text = self._try([_QUESTION, reply], tools) or ""
-            written = text[len(prompt) :].rpartition(THINK_CLOSE)[2].lstrip()
-            if not text.startswith(prompt) or "zqcallid1" in written:
-                return None
-            parts = [re.escape(part) for name in names[:count] for part in (name, arguments)]
-            match = re.match(
-                "(.+?)" + "(.+?)".join(parts) + f"(.*?){re.escape(end)}", written, re.S
-            )
+            parts = [re.escape(part) for name in _NAMES[:count] for part in (name, '{"zq": 1}')]
+            pattern = "(.+?)" + "(.+?)".join(parts) + f"(.*?){end}"
+            match = re.match(pattern, self._written_calls(count), re.S)
             return match.groups() if match else None
 
         single, double = gaps(1), gaps(2)
@@ -130,6 +133,16 @@ class ChatTemplate:
         head, middle, tail = single
         between = double[2] if double and double[:2] == (head, middle) else None
         return ToolFormat(head=head, middle=middle, between=between, tail=tail)
+
+    def _find_call_opening(self) -> tuple[str, str] | None:
+        """For a model with a parser of its own: what precedes a call's name, and what ends it."""
+        if not getattr(self.tokenizer, "response_template", None):
+            return None
+        head, found, rest = self._written_calls(1).partition(_NAMES[0])
+        if not found:
+            return None
+        added = (str(token) for token in self.tokenizer.added_tokens_decoder.values())
+        return head, next((token for token in added if rest.startswith(token)), rest[:1])
 
 
 def _with_parsed_arguments(message: Message) -> Message:

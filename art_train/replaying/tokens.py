@@ -8,7 +8,7 @@ from art_trace import Call, Message
 from art_trace.trainer_api import Choice, ProviderError
 from art_train.policy.fallback_tools import respelled
 from art_train.policy.reply_format import THINK_CLOSE, THINK_OPEN, Reasoning
-from art_train.policy.request import read_request
+from art_train.policy.request import ChatRequest, read_request
 from art_train.policy.template import ChatTemplate, TemplateRefusal
 
 
@@ -35,7 +35,7 @@ def _has_our_tokens(call: Call, template: ChatTemplate) -> bool:
         sampling.get("fingerprint") == template.fingerprint
         # Greedy or truncated sampling is a distribution that the learner does not have.
         and sampling.get("temperature")
-        and not sampling.get("truncated")
+        and not sampling.get("shaping")
         and call.prompt_token_ids
         and all(c.token_ids and len(c.token_ids) == len(c.logprobs or []) for c in choices)
     )
@@ -48,11 +48,14 @@ def _retokenized(call: Call, template: ChatTemplate, context_limit: int) -> Call
     try:
         request = read_request(Call(messages=[*call.messages, call.reply], tools=call.tools))
         prompt = template.render(request.messages[:-1], request.tools)
+        if template.call_opening is None:
+            text = _as_written(request.messages[-1], template, template.reasoning_after(prompt))
+        else:
+            text = _as_rendered(request, template, prompt)
     except ProviderError as error:
         raise Untrainable("unsupported_content") from error
     except TemplateRefusal as error:
         raise Untrainable("template_refused") from error
-    text = _as_written(request.messages[-1], template, template.reasoning_after(prompt))
     if template.surely_exceeds(prompt + text, context_limit):
         raise Untrainable("context_overflow")
     # A reply that was cut off did not choose to end.
@@ -65,6 +68,14 @@ def _retokenized(call: Call, template: ChatTemplate, context_limit: int) -> Call
         other_choices=[],
         sampling={"temperature": 1.0, "grammar": None},
     )
+
+
+def _as_rendered(request: ChatRequest, template: ChatTemplate, prompt: str) -> str:
+    """Only the chat template knows how to write the calls that the model's own parser reads."""
+    whole = template.render(request.messages, request.tools, prompt=False)
+    if not whole.startswith(prompt):
+        raise Untrainable("template_refused")
+    return whole[len(prompt) :].partition(template.tokenizer.decode([template.end_token]))[0]
 
 
 def _as_written(reply: Message, template: ChatTemplate, reasoning: Reasoning) -> str:

@@ -135,7 +135,7 @@ class RunPlan:
         self.created_at: float = self._earlier["created_at"] if self._earlier else time.time()
         """Trajectories captured after this are not the run's data, so that it can be resumed."""
         self._fixed: dict[str, Any] = {"--model": self.model}
-        self.fix("from_run", "lora_rank", "seed", "groups")
+        self.fix("from_run", "lora_rank", "loader", "load_in_4bit", "seed", "groups")
 
     def fix(self, *names: str, facts: Mapping[str, str] | None = None) -> None:
         """Declare settings, and facts by description, that a resumed run cannot change."""

@@ -12,8 +12,7 @@ from art_trace.trainer_api import Step, Verdict, diagnose
 from art_train.console import Console, step_line
 from art_train.learner.replies import SampledReply
 from art_train.learner.update import Learner
-from art_train.local_model import LoadedModel, load_model
-from art_train.model.loading import save_adapter
+from art_train.model.loaded import LoadedModel, load_model
 from art_train.runs.checkpoint import Progress, load_checkpoint, save_checkpoint
 from art_train.runs.folder import RunPlan
 from art_train.runs.logbook import Logbook
@@ -24,7 +23,7 @@ from art_train.scoring.verdicts import Judged
 @contextmanager
 def open_run(plan: RunPlan, objective: str, console: Console) -> Iterator[Session]:
     """Load the model, and take the run up where its checkpoint left it."""
-    model = load_model(plan.model, plan.origin, plan.settings)
+    model = load_model(plan.model, plan.origin, plan.settings, plan.settings.lora_rank)
     with plan.folder.locked(), tracking(plan) as trackers:
         session = Session(plan, model, objective, console, trackers)
         try:
@@ -127,8 +126,8 @@ class Session:
     def _publish(self) -> None:
         """Everything here follows from the checkpoint, so after a crash it is simply done again."""
         progress = self.progress
-        save_adapter(self.model.adapter, self.folder.adapter)
+        self.model.save_adapter(self.folder.adapter)
         if progress.best_step == progress.step:
-            save_adapter(self.model.adapter, self.folder.best)
+            self.model.save_adapter(self.folder.best)
         step = Step(run=self.folder.name, step=progress.step, metrics=progress.history[-1])
         self.logbook.append([*(Verdict(**fields) for fields in progress.verdicts), step])

@@ -5,11 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, redirect_stdout
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +24,7 @@ from art_train.stored import Entry, load_batches, select
 
 
 def run_scoring(settings: ScoreSettings) -> dict[str, Any]:
-    # The user's code runs in this process, whose stdout may be one JSON document.
-    with redirect_stdout(sys.stderr):
-        return _Scoring(settings).run()
+    return _Scoring(settings).run()
 
 
 class _Scoring:

@@ -1,11 +1,17 @@
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
 
 import art_trace as art
+from art_train.doctor.practice_model import save_practice_model
+from art_train.engines.vllm.launch import Launch
+from art_train.engines.vllm.server import ChildServer
 from tests.art_train import tiny
 
+ROOT = Path(__file__).parents[2]
+VLLM_PYTHON = str(ROOT / ".venv-vllm" / "bin" / "python")
 AGENT_PREAMBLE = """
 import asyncio, json, os, sys, time
 import art_trace as art
@@ -32,6 +38,32 @@ def one_thread():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def practice_model(tmp_path_factory):
+    return save_practice_model(tmp_path_factory.mktemp("practice"))
+
+
+@pytest.fixture(scope="session")
+def vllm_url(practice_model, tmp_path_factory):
+    """One real server for all the tests that can share it, since it is slow to start."""
+    launch = Launch(
+        python=VLLM_PYTHON,
+        model=practice_model,
+        tokenizer=None,
+        dtype="float32",
+        lora_rank=8,
+        memory=None,
+        cache_bytes=2**27,
+        extra="",
+    )
+    server = ChildServer(launch, tmp_path_factory.mktemp("vllm"))
+    try:
+        server.start()
+        yield server.url
+    finally:
+        server.stop()
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import pytest
 
 import art_train
 from art_trace import ArtError
+from art_train.model import loading
 from art_train.runs import session
 from art_train.runs.folder import RunFolder
 from tests.art_train import tiny, traces
@@ -20,20 +21,22 @@ class Crash(BaseException):
     pass
 
 
-@pytest.mark.parametrize("point", ["save_checkpoint", "save_adapter"])
+@pytest.mark.parametrize(
+    ("module", "point"), [(session, "save_checkpoint"), (loading, "save_adapter")]
+)
 def test_an_online_run_that_crashes_around_a_commit_repeats_and_skips_nothing(
-    train, store, monkeypatch, point
+    train, store, monkeypatch, module, point
 ):
     options = {"steps": 4, "groups": 2, "lr": 0.01, "eval": SCENARIOS[:1]}
     whole = train(PLAIN, SCENARIOS, run="whole", **options)
-    real, countdown = getattr(session, point), iter([False, True])
+    real, countdown = getattr(module, point), iter([False, True])
 
     def crashing(*arguments):
         if next(countdown, False):
             raise Crash
         real(*arguments)
 
-    monkeypatch.setattr(session, point, crashing)
+    monkeypatch.setattr(module, point, crashing)
     with pytest.raises(Crash):
         train(PLAIN, SCENARIOS, run="resumed", **options)
     resumed = train(PLAIN, SCENARIOS, run="resumed", **options)

@@ -40,7 +40,9 @@ def calls_of(store, run, step, split):
 def test_reward_rises_and_the_run_stops_once_nothing_is_left_to_learn(train, store, tiny_model):
     scenarios = [{"q": "aaaa", "wanted": "2"}, {"q": "zzzz", "wanted": "2"}]
     options = {"scenarios": scenarios, "reward": "agent.py:score"}
-    result = train(CHOOSER, eval=scenarios, run="r", steps=80, rollouts=4, lr=0.02, **options)
+    result = train(
+        CHOOSER, eval=scenarios, run="r", steps=80, rollouts=4, lr=0.01, temperature=0.4, **options
+    )
     steps = store.sql("SELECT * FROM steps WHERE run = 'r' ORDER BY step")
     assert [row["step"] for row in steps] == list(range(1, result["steps"] + 1))
     assert steps[0]["reward_mean"] < 0.5 and steps[-1]["reward_mean"] == 1
@@ -135,7 +137,9 @@ def test_a_merged_export_is_a_plain_model_with_the_adapters_logprobs(train, stor
     calls = calls_of(store, "r", 2, "eval")
     assert not (project / "merged" / "adapter_config.json").exists()
     assert_sampled_by(transformers.AutoModelForCausalLM.from_pretrained("merged"), calls)
-    assert_sampled_by(peft.AutoPeftModelForCausalLM.from_pretrained("adapter").eval(), calls)
+    assert_sampled_by(
+        peft.AutoPeftModelForCausalLM.from_pretrained(project / "adapter").eval(), calls
+    )
     assert transformers.AutoTokenizer.from_pretrained("merged").chat_template == tiny.CHATML
     assert cli.main(["export", "--run", "r", "merged"]) == 1
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from art_train.engines.contract import UNSHAPED, Shaping
 from art_train.engines.torch.sequence import Sequence
 from art_train.model.distribution import log_probabilities
 
@@ -12,9 +13,14 @@ from art_train.model.distribution import log_probabilities
 def draw(logits: Tensor, sequences: list[Sequence]) -> list[tuple[int, float]]:
     """Return a (token, logprob) for each row of the [sequences, vocabulary] logits."""
     temperatures = [sequence.request.temperature for sequence in sequences]
+    shaped = [(row, s) for row, s in enumerate(sequences) if s.request.shaping != UNSHAPED]
+    for row, sequence in shaped:
+        _penalize(logits[row], sequence)
     logprobs = log_probabilities(
         logits, [t or 1.0 for t in temperatures], [sequence.allowed for sequence in sequences]
     )
+    for row, sequence in shaped:
+        logprobs[row] = _truncated(logprobs[row], sequence.request.shaping)
     if logprobs.device.type == "mps":
         logprobs = logprobs.cpu()  # MPS has no float64.
     if all(temperature == 0 for temperature in temperatures):
@@ -32,3 +38,18 @@ def draw(logits: Tensor, sequences: list[Sequence]) -> list[tuple[int, float]]:
     if not chosen.isfinite().all():
         raise FloatingPointError("the model's logits are not finite")
     return list(zip(tokens[:, 0].tolist(), chosen.tolist(), strict=True))
+
+
+def _penalize(logits: Tensor, sequence: Sequence) -> None:
+    shaping, reply = sequence.request.shaping, sequence.tokens[len(sequence.request.prompt) :]
+    tokens, counts = logits.new_tensor(reply, dtype=torch.long).unique(return_counts=True)
+    logits[tokens] -= shaping.presence_penalty + shaping.frequency_penalty * counts
+
+
+def _truncated(logprobs: Tensor, shaping: Shaping) -> Tensor:
+    """Keep the `top_k` likeliest tokens, and then the fewest of those that reach `top_p`."""
+    kept, tokens = logprobs.topk(min(shaping.top_k or len(logprobs), len(logprobs)))
+    probabilities = kept.softmax(dim=0)
+    if shaping.top_p < 1:
+        kept[probabilities.cumsum(dim=0) - probabilities >= shaping.top_p] = -torch.inf
+    return torch.full_like(logprobs, -torch.inf).scatter_(0, tokens, kept.log_softmax(dim=0))

@@ -8,8 +8,9 @@ from art_train.learner.update import Learner
 from tests.art_train import tiny
 
 
-def clipped_loss(logprobs, sampler_logprobs, advantages):
-    return grpo(Terms(logprobs, sampler_logprobs, advantages, torch.arange(len(logprobs))))
+def clipped_loss(logprobs, sampler_logprobs, advantages, stand_in=False):
+    replies, stand_in = torch.arange(len(logprobs)), torch.full(logprobs.shape, stand_in)
+    return grpo(Terms(logprobs, sampler_logprobs, advantages, replies, stand_in))
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,18 @@ def test_clipped_loss(ratio, advantage, loss, held):
     losses.sum().backward()
     assert (losses.item(), clipped.item()) == (pytest.approx(loss), held)
     assert (logprobs.grad.item() == 0) == held
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "weight"), [(1, 1, 1), (9, 1, 1.28), (0.1, -1, 0.1), (9, -1, 3)]
+)
+def test_against_a_stand_in_the_bounds_cap_the_gradient_but_do_not_stop_it(
+    ratio, advantage, weight
+):
+    logprobs = torch.tensor([ratio]).log().requires_grad_()
+    losses, _ = clipped_loss(logprobs, torch.zeros(1), torch.tensor([advantage]), stand_in=True)
+    losses.sum().backward()
+    assert [losses.item(), logprobs.grad.item()] == pytest.approx([-advantage * weight] * 2)
 
 
 def test_an_absurd_ratio_has_no_gradient_rather_than_nan():
@@ -95,7 +108,7 @@ def test_the_starting_policy_stays_the_denominator_and_the_kl_reference():
     stock.get_base_model().load_state_dict(network.model.state_dict())
     moved = tiny.stock_logprobs(stock, [5, 6], [7, 8, 9]) - start
     divergence = ((-moved).exp() + moved - 1).mean()
-    (0.5 * divergence - moved.exp().clamp(max=1.28).mean()).backward()
+    (0.5 * divergence - (moved.exp().clamp(max=1.28).detach() * moved).mean()).backward()
     metrics = learner.backward([reply])
     assert metrics.kl == pytest.approx(divergence.item(), rel=1e-2) and metrics.kl > 1e-4
     assert tiny.relative_error(tiny.gradient(network.model), tiny.gradient(stock)) < 1e-4

@@ -3,6 +3,8 @@
 import functools
 import importlib.resources
 
+from trl.chat_template_utils import qwen3_5_template
+
 from art_train.engines.contract import Sample
 from art_train.policy.policy import Policy
 from art_train.policy.template import ChatTemplate
@@ -42,7 +44,9 @@ QUESTION = [{"role": "user", "content": "Weather?"}]
 @functools.cache
 def template_and_vocabulary(name):
     text = (importlib.resources.files("trl") / "chat_templates" / f"{name}.jinja").read_text()
-    tokenizer = tiny.make_tokenizer(text, **TOKENS[name])
+    tokenizer = tiny.make_tokenizer(text, **TOKENS.get(name, QWEN))
+    if name == "qwen3_5_think":
+        tokenizer.response_template = qwen3_5_template
     template = ChatTemplate(tokenizer)
     return template, Vocabulary(tokenizer, tiny.VOCAB_SIZE, [template.end_token])
 

@@ -4,6 +4,7 @@ import pytest
 
 from art_trace import Call
 from art_train.policy.request import read_request
+from art_train.replaying.tokens import with_tokens
 from tests.art_train.policy.models import (
     QUESTION,
     TOKENS,
@@ -137,3 +138,26 @@ def test_the_fallback_tells_the_model_all_of_a_nested_schema():
     prompt = template_and_vocabulary("smollm2")[0].render(request.messages, request.tools)
     assert 'stops (array, optional, items {"$ref": "#/$defs/Stop"})' in prompt
     assert '["Bern", "Chur"]' in prompt
+
+
+XML = (
+    "Hm.\n</think>\n\n<tool_call>\n<function=weather>\n<parameter=city>\nZürich\n</parameter>\n"
+    "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"
+)
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_a_model_that_ships_a_response_template_keeps_its_own_format(tool_choice):
+    call = answer("qwen3_5_think", XML, tool_choice=tool_choice)
+    assert (functions(call), call.reply["reasoning_content"]) == ([("weather", ARGUMENTS)], "Hm.")
+    template, _ = template_and_vocabulary("qwen3_5_think")
+    hosted = Call(messages=QUESTION, tools=TOOLS, reply=call.reply)
+    assert with_tokens(hosted, template, 9999).token_ids == call.token_ids
+
+
+def test_with_a_shipped_template_only_known_tools_become_calls():
+    unknown = XML.replace("=weather>", "=weathervane>")
+    assert not functions(answer("qwen3_5_think", unknown))
+    with pytest.raises(Ungrammatical):
+        answer("qwen3_5_think", unknown, tool_choice="required")
+    assert answer("qwen3_5_think", "Hm.\n</think>\n\nSunny.").reply["content"] == "Sunny."

@@ -1,0 +1,135 @@
+"""The checks, in order. One that fails says what to fix, and ends the examination."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import platform
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from art_trace import ArtError
+from art_train.doctor.practice_model import save_practice_model
+from art_train.engines.contract import Engine, EngineFault, Generation, Sample
+from art_train.engines.vllm.engine import VllmEngine
+from art_train.engines.vllm.setup import installed_version, vllm_python
+from art_train.learner.replies import SampledReply
+from art_train.learner.update import Learner
+from art_train.local_model import sampling_from
+from art_train.model.loaded import LoadedModel, load_model
+from art_train.settings import EngineSettings
+
+_PACKAGES = ("art-trace", "torch", "transformers", "peft", "llguidance")
+_GRAMMAR = 'start: "the answer is " /[a-z ]{6,12}/'
+_TEMPERATURE = 0.7
+_LEARNING_RATE = 5e-3
+"""Large, so that one step moves the logprobs by far more than rounding does."""
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool | None
+    """None where it does not apply to this machine."""
+    detail: str
+
+
+def run_doctor(settings: EngineSettings) -> dict[str, Any]:
+    checks = [_versions(settings)]
+    with tempfile.TemporaryDirectory(prefix="art-doctor-") as scratch:
+        try:
+            checks += _examine(settings, Path(scratch))
+        except (ArtError, EngineFault) as error:
+            checks.append(Check("one step", False, str(error)))
+    return {"ok": all(c.ok is not False for c in checks), "checks": list(map(asdict, checks))}
+
+
+def _versions(settings: EngineSettings) -> Check:
+    found = [f"Python {platform.python_version()}"]
+    for package in _PACKAGES:
+        found += [f"{package} {d.version}" for d in metadata.distributions(name=package)][:1]
+    found.append(f"vLLM {installed_version(vllm_python(settings)) or 'not installed'}")
+    if (
+        os.path.exists("/dev/nvidia0")
+        and not torch.cuda.is_available()
+        and settings.device != "cpu"
+    ):
+        fix = "There is a GPU that torch cannot use: install a CUDA build that suits the driver."
+        return Check("versions", False, f"{', '.join(found)}. {fix}")
+    return Check("versions", True, ", ".join(found))
+
+
+def _examine(settings: EngineSettings, scratch: Path) -> Iterator[Check]:
+    name = os.fspath(settings.model) if settings.model else save_practice_model(scratch)
+    model = load_model(name, None, settings, lora_rank=8)
+    yield Check("model", True, " ".join(model.describe()).replace(str(scratch), "A practice model"))
+    learner = Learner(model.network, model.vocabulary, lr=_LEARNING_RATE, token_budget=1024)
+    exact = model.network.dtype == torch.float32 and not settings.load_in_4bit
+    tolerance = 1e-3 if exact else 0.3 if settings.load_in_4bit else 0.1
+
+    with sampling_from(model, settings, token_budget=1024) as sampler:
+        engine = sampler.engine
+        old = _sample(engine, model)
+        awake = _free_memory(model)
+        with engine.updating():
+            asleep = _free_memory(model)
+            gap = learner.update(old).logprob_gap_mean
+        fix = " Check that the engine serves the same weights in the same precision."
+        detail = f"{engine.name} and the learner differ by {gap:.1e} a token (limit {tolerance:g})."
+        yield Check("logprob agreement", gap <= tolerance, detail + fix * (gap > tolerance))
+
+        new = _sample(engine, model)
+        with engine.updating():
+            moved, gap = (learner.backward(replies).logprob_gap_mean for replies in (old, new))
+        swapped = gap <= tolerance and gap < moved / 2
+        fix = " The engine is not serving the new adapter; try --engine torch."
+        detail = f"The step moved logprobs by {moved:.1e}; new replies differ by {gap:.1e}."
+        yield Check("adapter swap", swapped, detail + fix * (not swapped))
+
+        if isinstance(engine, VllmEngine) and engine.take_turns:
+            freed = (asleep - awake) / 2**30
+            fix = " Lower --gpu-memory until both fit at once."
+            yield Check("sleep", freed > 0, f"vLLM freed {freed:.1f} GB." + fix * (freed <= 0))
+        else:
+            yield Check("sleep", None, "Not needed: the engine and the learner fit together.")
+
+
+def _sample(engine: Engine, model: LoadedModel) -> list[SampledReply]:
+    """The same prompt each time, so that a stale prefix cache would show."""
+    text = model.template.render([{"role": "user", "content": "Give the answer. " * 20}], [])
+    prompt = model.template.encode(text)
+    requests = [
+        Generation(prompt=prompt, max_tokens=24, temperature=_TEMPERATURE, seed=n, grammar=grammar)
+        for n, grammar in enumerate([None, _GRAMMAR] * 4)
+    ]
+
+    async def one(request: Generation) -> Sample:
+        return [sample async for sample in engine.generate(request)][-1]
+
+    async def every() -> list[Sample]:
+        return await asyncio.gather(*map(one, requests))
+
+    return [
+        SampledReply(
+            prompt=prompt,
+            token_ids=sample.token_ids,
+            logprobs=sample.logprobs,
+            advantage=1.0 if request.seed < 4 else -1.0,
+            temperature=_TEMPERATURE,
+            grammar=request.grammar,
+        )
+        for request, sample in zip(requests, asyncio.run(every()), strict=True)
+    ]
+
+
+def _free_memory(model: LoadedModel) -> int:
+    """Counting as free what this process holds, since the learner comes and goes."""
+    if model.network.device.type != "cuda":
+        return 0
+    return int(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())

@@ -1,0 +1,83 @@
+"""A model put together: weights, adapter, tokenizer and template."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from art_train.model import cpu_linear, loading
+from art_train.model.network import Network
+from art_train.policy.template import ChatTemplate
+from art_train.policy.vocabulary import Vocabulary
+from art_train.settings import ModelSettings
+
+_LORA_ALPHA = 32
+"""Held fixed, so that one learning rate suits any rank."""
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    name: str
+    adapter: Any
+    """The PEFT model, or None for the base model alone."""
+    network: Network
+    vocabulary: Vocabulary
+    template: ChatTemplate
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.adapter is not None
+
+    @property
+    def lora_rank(self) -> int | None:
+        return self.adapter.active_peft_config.r if self.has_adapter else None
+
+    def save_adapter(self, folder: Path) -> None:
+        loading.save_adapter(self.adapter, folder)
+
+    def enter_device(self) -> None:
+        self.network.model.to(self.network.device)
+
+    def leave_device(self) -> None:
+        self.network.model.zero_grad()
+        self.network.model.to("cpu")
+        torch.cuda.empty_cache()  # Otherwise torch keeps the memory from other processes.
+
+    def describe(self) -> Iterator[str]:
+        dtype = str(self.network.dtype).removeprefix("torch.")
+        yield f"{self.name} on {self.network.device.type} in {dtype}."
+        if self.template.uses_fallback:
+            yield "Its chat template has no tool calls that we can read, so tools use the fallback."
+        if self.network.cache_layout is None:
+            yield "Its layers cannot run a prefix tree, so it uses plain rows, which is slower."
+
+
+def load_model(
+    name: str, saved: Path | None, settings: ModelSettings, lora_rank: int | None = None
+) -> LoadedModel:
+    """Load `name` with the `saved` adapter. With `lora_rank` it is to be trained, and gets a new
+    adapter of that rank if it has none."""
+    device = loading.choose_device(settings.device)
+    tokenizer = loading.load_tokenizer(name)
+    template = ChatTemplate(tokenizer)
+    unsloth = settings.loader == "unsloth"
+    base = loading.load_base(name, device, four_bit=settings.load_in_4bit, unsloth=unsloth)
+    adapter = None
+    if saved is not None:
+        adapter = loading.load_adapter(base, saved, trainable=lora_rank is not None)
+    elif lora_rank is not None:
+        adapter = loading.new_adapter(base, lora_rank, _LORA_ALPHA, settings.seed)
+    if unsloth and lora_rank is not None:
+        adapter = loading.with_unsloth_kernels(adapter)
+    cpu_linear.accelerate(base)
+    network = Network(base, train_mode=unsloth and lora_rank is not None)
+
+    configured = getattr(base.generation_config, "eos_token_id", None)
+    others = configured if isinstance(configured, list) else [configured]
+    end_tokens = [t for t in (template.end_token, *others, tokenizer.eos_token_id) if t is not None]
+    vocabulary = Vocabulary(tokenizer, network.vocab_size, end_tokens)
+    return LoadedModel(name, adapter, network, vocabulary, template)

@@ -1,0 +1,81 @@
+"""What we send, checked against the source of the official release that the extra installs.
+
+The server that the other tests run is a third party's CPU build of the release before it.
+"""
+
+import ast
+import re
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from art_train.engines import vllm as ours
+from art_train.engines.contract import Generation
+from art_train.engines.vllm import completions, launch
+from art_train.engines.vllm.memory import MemoryPlan
+from tests.art_train.conftest import ROOT
+
+pytestmark = pytest.mark.vllm
+
+
+@pytest.fixture(scope="module")
+def source():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    (version,) = (m[1] for line in extras["vllm"] if (m := re.match(r"vllm==([\d.]+)", line)))
+    (wheel,) = (ROOT / ".venv-vllm").glob(f"vllm-{version}-*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        return {
+            name: archive.read(name).decode() for name in archive.namelist() if name.endswith(".py")
+        }
+
+
+def under(source, *prefixes):
+    return "\n".join(text for name, text in source.items() if name.startswith(prefixes))
+
+
+def fields(source, class_name):
+    (text,) = (t for t in source.values() if re.search(rf"^class {class_name}\b[(:]", t, re.M))
+    (node,) = (n for n in ast.parse(text).body if getattr(n, "name", None) == class_name)
+    return {item.target.id for item in node.body if isinstance(item, ast.AnnAssign)}
+
+
+def test_flags_and_their_values(source):
+    assert "def main()" in source[launch.ENTRY_POINT.replace(".", "/") + ".py"]
+    declared = set(re.findall(r'"(--[\w-]+)"', under(source, "vllm/engine/arg_utils.py")))
+    declared |= {"--" + name.replace("_", "-") for name in fields(source, "FrontendArgs")}
+    for memory in (None, MemoryPlan(0.5, take_turns=True)):
+        options = {"python": "p", "model": "m", "tokenizer": Path("t"), "dtype": "bfloat16"}
+        started = launch.Launch(**options, lora_rank=8, memory=memory, cache_bytes=1, extra="")
+        assert {word for word in started.command(1) if word.startswith("--")} <= declared
+        known = under(source, "vllm/envs.py")
+        assert all(
+            f'"{name}"' in known for name in started.environment() if name.startswith("VLLM_")
+        )
+    config = under(source, "vllm/config/")
+    assert all(word in config for word in ('"processed_logprobs"', '"guidance"', "-1 or 'auto'"))
+    ranks = re.search(r"MaxLoRARanks = Literal\[(.*?)\]", config)[1]
+    assert ast.literal_eval(ranks) == launch.LORA_RANKS
+
+
+def test_routes(source):
+    served = set(re.findall(r'@router\.(get|post)\(\s*"(.*?)"', under(source, "vllm/entrypoints/")))
+    text = "\n".join(file.read_text() for file in Path(ours.__file__).parent.glob("*.py"))
+    used = {*re.findall(r'\.(get|post)\("(/[\w/]+)', text), ("post", completions.ROUTE)}
+    assert len(used) == 7 and used <= served
+
+
+def test_fields_of_requests_and_replies(source):
+    request = Generation(prompt=[1], max_tokens=1, temperature=1, seed=0, grammar="g")
+    body = completions.request_body(request, "m", frozenset([1]))
+    completion = {name: text for name, text in source.items() if "/openai/completion/" in name}
+    assert body.keys() <= fields(completion, "CompletionRequest")
+    assert body["structured_outputs"].keys() <= fields(source, "StructuredOutputsParams")
+    for choice in ("CompletionResponseChoice", "CompletionResponseStreamChoice"):
+        assert {"token_ids", "logprobs", "finish_reason"} <= fields(completion, choice)
+    assert {"lora_name", "lora_path"} <= fields(source, "LoadLoRAAdapterRequest")
+    assert "lora_name" in fields(source, "UnloadLoRAAdapterRequest")
+    assert {"id", "parent", "max_model_len"} <= fields(source, "ModelCard")
