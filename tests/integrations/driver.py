@@ -16,6 +16,16 @@ from art_trace.capture.training import Rollout, route_to_policy
 from tests.provider import Provider
 
 AGENTS = Path(__file__).parents[2] / "integrations"
+APIS = {
+    "anthropic_sdk.py": "messages",
+    "langgraph_agent.py": "chat",
+    "litellm_agent.py": "chat",
+    "openai_agents_agent.py": "responses",
+    "openai_sdk.py": "chat",
+    "pydantic_ai_agent.py": "responses",
+    "smolagents_agent.py": "chat",
+}
+NODE_AGENT = AGENTS / "node" / "agent.js"
 API_KEY = "key-0123456789-integration"
 QUESTION = "Weather in Zürich?"
 # An early piece of the final answer, as it is on the wire and as the agent prints it. smolagents
@@ -60,21 +70,25 @@ class LockStep:
             )
 
 
+OFFLINE = {
+    "NO_PROXY": "127.0.0.1",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "LANGSMITH_TRACING": "false",
+    "PYDANTIC_AI_NO_BANNER": "1",
+}
+
+
 def environment(provider):
-    return {
+    return OFFLINE | {
         "OPENAI_BASE_URL": provider.url,
         "OPENAI_API_BASE": provider.url,
         "OPENAI_API_KEY": API_KEY,
         "ANTHROPIC_BASE_URL": provider.origin,
         "ANTHROPIC_API_KEY": API_KEY,
-        "NO_PROXY": "127.0.0.1",
-        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-        "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
-        "OPENAI_AGENTS_DISABLE_TRACING": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "HF_HUB_OFFLINE": "1",
-        "LANGSMITH_TRACING": "false",
-        "PYDANTIC_AI_NO_BANNER": "1",
     }
 
 

@@ -4,18 +4,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from tests.integrations.driver import AGENTS, API_KEY, QUESTION, run_every_way
+from tests.integrations.driver import AGENTS, API_KEY, APIS, QUESTION, run_every_way
 from tests.provider import SUNNY
 
-APIS = {
-    "anthropic_sdk.py": "messages",
-    "langgraph_agent.py": "chat",
-    "litellm_agent.py": "chat",
-    "openai_agents_agent.py": "responses",
-    "openai_sdk.py": "chat",
-    "pydantic_ai_agent.py": "responses",
-    "smolagents_agent.py": "chat",
-}
 both_modes = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
