@@ -13,7 +13,7 @@ from art_trace.formats import native
 from art_trace.formats.exporting import export_file
 from art_trace.formats.importing import import_files
 from art_trace.records import Reward, Step, Verdict
-from art_trace.store import Store, dump, fold, jsontext, staging
+from art_trace.store import Store, access, dump, fold, jsontext, load, query, staging
 from tests.art_trace.formats.support import as_jsonl, nonzero, read_jsonl, write
 from tests.art_trace.store.support import append, column, exchange, save
 from tests.art_trace.store.test_round_trip import objects, seeded, texts, times, trajectories
@@ -67,8 +67,9 @@ def stores(draw):
 def everything(store):
     # repr() tells apart what == does not: the order of keys, -0.0 and 0.0, 1 and True.
     views = ("trajectories", "calls", "rewards", "verdicts", "steps")
-    rows = [sorted(map(repr, store.sql(f"FROM {view}"))) for view in views]
-    return rows, repr(store.trajectories())
+    with access.reading(store.path) as db:
+        rows = [sorted(map(repr, query.run(db, f"FROM {view}").rows)) for view in views]
+        return rows, repr(load.trajectories(db, load.select_ids(db, None)))
 
 
 def check_round_trip(records):
@@ -85,7 +86,7 @@ def check_round_trip(records):
             assert (again.stored.total(), again.already_stored) == (0, written)
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [3, pytest.param(20, marks=pytest.mark.slow)])
 def test_export_then_import_gives_an_equal_store(examples):
     settings(seeded, max_examples=examples)(given(stores())(check_round_trip))()
 
@@ -202,8 +203,8 @@ def test_a_damaged_record_is_named(change, cause, store, refusal):
 def test_the_files_are_plain_to_other_tools(store, report, refusal):
     save(store, "t", exchange("q", token_ids=[1, 2]))
     report("export", "all.parquet")
-    query = "SELECT messages ->> '$[0].content', token_ids FROM 'all.parquet' WHERE kind = 'call'"
-    assert duckdb.connect().sql(query).fetchall() == [("q", [1, 2])]
+    asked = "SELECT messages ->> '$[0].content', token_ids FROM 'all.parquet' WHERE kind = 'call'"
+    assert duckdb.connect().sql(asked).fetchall() == [("q", [1, 2])]
     report("export", "all.jsonl")
     header, *records = read_jsonl("all.jsonl")
     assert [record["kind"] for record in records] == ["trajectory", "call"]

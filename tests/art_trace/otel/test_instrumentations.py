@@ -118,7 +118,9 @@ def statuses(store):
     return [(call.status, call.error) for t in store.trajectories() for call in t.calls]
 
 
-@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize(
+    "stream", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["whole", "streamed"]
+)
 @pytest.mark.parametrize("agent", [with_chat, with_responses, with_messages])
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_spans_store_what_capture_does(

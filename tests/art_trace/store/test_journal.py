@@ -148,3 +148,14 @@ def test_no_value_in_any_field_blocks_a_fold(store, tmp_path):
     assert len(store.sql("FROM calls")) > 700
     assert len(store.sql("FROM trajectories")) > 380
     assert segments(store) == []
+
+
+def test_a_message_that_changes_between_calls_is_written_again(store):
+    message, spellings = {"role": "user", "content": "a"}, []
+    for change in ({}, {"content": "b"}, {"content": 1}, {"content": True}, {"content": "a"}):
+        message.update(change)
+        spellings.append(repr([message]))
+        append(store, Call(trajectory_id="t", messages=[message]))
+    save(store, "t", Call(messages=[{"content": "a", "role": "user"}]))
+    spellings.append(repr([{"content": "a", "role": "user"}]))
+    assert [repr(call.messages) for call in store.trajectories()[0].calls] == spellings
