@@ -35,6 +35,9 @@ class Network:
         # Dropout would make the learner's distribution differ from the sampler's. Only Unsloth
         # needs train mode, for its kernels; the checks below then see what they do to a tree.
         self.model = model.train(train_mode)
+        for layer in model.modules():
+            # In eval mode bitsandbytes repacks a CPU layer for a kernel that passes no gradient.
+            layer.training |= type(layer).__name__ == "Linear4bit"
         self.config = model.config.get_text_config()
         self._head = model.get_output_embeddings()
         self.device: torch.device = self._head.weight.device

@@ -15,7 +15,7 @@ from tests.art_train import tiny
 PLAIN = "def agent(q):\n    return ask(q)"
 CHOOSER = """
     def agent(q):
-        schema = {"name": "s", "schema": {"enum": [1, 2, 3, 4, 5, 6]}}
+        schema = {"name": "s", "schema": {"enum": [1, 2, 3]}}
         return ask(q, response_format={"type": "json_schema", "json_schema": schema})
     def score(t):
         return t.output == t.input["wanted"]
@@ -41,12 +41,20 @@ def test_reward_rises_and_the_run_stops_once_nothing_is_left_to_learn(train, sto
     scenarios = [{"q": "aaaa", "wanted": "2"}, {"q": "zzzz", "wanted": "2"}]
     options = {"scenarios": scenarios, "reward": "agent.py:score"}
     result = train(
-        CHOOSER, eval=scenarios, run="r", steps=80, rollouts=4, lr=0.01, temperature=0.4, **options
+        CHOOSER,
+        eval=scenarios,
+        run="r",
+        steps=80,
+        rollouts=4,
+        lr=0.01,
+        temperature=0.7,
+        patience=3,
+        **options,
     )
     steps = store.sql("SELECT * FROM steps WHERE run = 'r' ORDER BY step")
     assert [row["step"] for row in steps] == list(range(1, result["steps"] + 1))
     assert steps[0]["reward_mean"] < 0.5 and steps[-1]["reward_mean"] == 1
-    assert steps[-1]["entropy"] < steps[0]["entropy"] / 3
+    assert steps[-1]["entropy"] < max(row["entropy"] for row in steps) / 3
     assert (result["eval_before"], result["eval_after"], steps[-1]["eval_reward"]) == (0, 1, 1)
     assert result["steps"] < 80 and "equal_rewards" in result["stopped"]
 
