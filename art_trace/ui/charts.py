@@ -53,6 +53,7 @@ class Chart:
 
 
 _REWARD = ("reward", "Reward", "Mean of the rollouts, ± one standard deviation")
+_RECORDED_REWARD = ("reward", "Recorded reward", "Of the data, not of the model")
 _ENTROPY = ("entropy", "Entropy", "Nats for each sampled token")
 _CLIPPED = ("clipped", "Clipped share", "Tokens whose update was held back")
 _LOSS = ("loss", "Loss", "Mean over the trained tokens")
@@ -62,26 +63,31 @@ def of_one_run(run: Run) -> list[Chart]:
     def line(metric: str, label: str, colour: int = 0) -> Trace:
         return Trace(label, run.series(metric), colour)
 
+    heading = _RECORDED_REWARD if run.is_replay else _REWARD
     rewards = [_reward(run, "training", 0), Trace("evaluation", run.evaluations, 1, "dots")]
     fates = [Trace("trained", run.series("trained_rollouts"), 0, "bars")] + [
         Trace(reason.replace("_", " "), series, 1 + n % (COLOURS - 1), "bars")
         for n, (reason, series) in enumerate(run.drops.items())
     ]
-    losses = [line("loss", "training"), Trace("held out", run.series("held_out_loss"), 1, "dots")]
+    losses = [line("loss", "training")]
+    if run.kind == "replay (sft)":  # Only sft's own loss is on the same scale.
+        losses.append(Trace("held out", run.series("held_out_loss"), 1, "dots"))
     gaps = [line("logprob_gap_mean", "mean"), line("logprob_gap", "largest", 1)]
     cut = [Trace("cut", run.share("cut_replies", "replies"))]
     retokenized = [line("retokenized_share", "retokenized")]
     charts = [
-        Chart(*_REWARD, rewards),
+        Chart(*heading, rewards),
         Chart(*_ENTROPY, [line("entropy", "entropy")]),
         Chart(*_CLIPPED, [line("clipped_share", "clipped")], "share"),
         Chart("time", "Time", "Where each step's seconds went", _time(run), "seconds"),
         Chart("drops", "Rollouts", "Trained, or dropped and why", fates, "count"),
         Chart(*_LOSS, losses),
-        Chart("gap", "Logprob gap", "Between sampler and learner, for one token", gaps),
+        Chart("gap", "Logprob gap", "Between sampler and learner", gaps),
         Chart("cut", "Cut replies", "Stopped by the token limit", cut, "share"),
         Chart("retokenized", "Retokenized", "Trained without recorded ids", retokenized, "share"),
     ]
+    if run.is_replay:
+        charts.sort(key=lambda chart: chart.key != "loss")
     return [chart for chart in charts if chart.drawn]
 
 

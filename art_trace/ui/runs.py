@@ -76,6 +76,11 @@ class Run:
         trains = self.steps or self.description.model or max(self.evaluated, default=0)
         return "online" if trains else "evaluation"
 
+    @property
+    def is_replay(self) -> bool:
+        """Then its rewards are those of the recorded data, and say nothing of the model."""
+        return self.kind.startswith("replay")
+
     @cached_property
     def concerns(self) -> list[Concern]:
         return diagnose(list(self.steps.values()), self.evaluations.get(0))

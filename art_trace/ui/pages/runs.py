@@ -24,7 +24,8 @@ def runs(db: DuckDBPyConnection, store: Path, address: Address) -> dict[str, Any
     page = address.page(_RUNS_PER_PAGE, len(matching))
     loaded = load_runs(db, store, starts, [*page.of(matching), *chosen])
     listed = [loaded[name] for name in page.of(matching)]
-    newest = [run for run in listed if run.steps][:_CHARTED_AT_FIRST]
+    trained = [run for run in listed if run.steps]
+    newest = ([run for run in trained if not run.is_replay] or trained)[:_CHARTED_AT_FIRST]
     # Oldest first, so that a run keeps its colour when a newer one joins it.
     charted = sorted([loaded[name] for name in chosen] or newest, key=lambda run: run.started_at)
     [(trajectories,)] = db.execute("SELECT count(*) FROM internal.trajectories").fetchall()

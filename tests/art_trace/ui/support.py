@@ -153,7 +153,7 @@ def fill_with_markup(store):
     metrics = {"reward_mean": 0.5, "drops": {m: 2}, "method": m, "loss": m}
     append(store, Step(run=m, step=1, metrics=metrics))
     return [
-        "/",
+        link("/", run=m),
         link("/run", name=m),
         link("/evaluation", run=m),
         link("/scenario", run=m, id="c"),

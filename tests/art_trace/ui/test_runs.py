@@ -70,6 +70,15 @@ def test_a_replay_shows_only_the_charts_that_it_has(store, ui):
     assert page.texts(".chart h2") == ["Loss", "Retokenized"]
     assert chart(page, "loss") == {"training": {1: 2}, "held out": {1: 3}}
     assert "replay (sft)" in page.texts(".facts span")
+    assert page.texts(".stat")[0] == "Held-out loss 3 after step 1"
+
+
+def test_a_replays_recorded_rewards_are_not_passed_off_as_progress(store, ui):
+    add_steps(store, "online", {"reward_mean": 0.5})
+    add_steps(store, "replay", {"method": "grpo", "reward_mean": 0.9})
+    assert list(chart(ui.page("/"), "reward")) == ["online"]
+    page = ui.page("/run", name="replay")
+    assert page.texts(".chart h2") == ["Recorded reward"] and "Training reward" not in page.text
 
 
 def test_odd_metrics_and_a_damaged_run_folder_do_not_break_a_page(store, ui):
