@@ -42,7 +42,10 @@ def import_files(store: Path, paths: Sequence[Path]) -> Report:
     with scratch_space() as scratch, staging(store) as staged:
         importer = _Importer(Intake(store, staged, scratch, report), scratch, report)
         for path in paths:
-            report.files.append({"file": str(path), "format": importer.read(path)})
+            try:
+                report.files.append({"file": str(path), "format": importer.read(path)})
+            except RecursionError:
+                raise BadFile(path, "a value is nested too deeply", "Flatten it") from None
         importer.join_spans(store)
     return report
 

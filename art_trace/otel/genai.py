@@ -27,7 +27,7 @@ _FINISH_REASONS = {
     "stop_sequence": "stop",
     "max_tokens": "length",
 }
-_UNFINISHED = (None, "error", "incomplete", "cancelled")
+_UNFINISHED = ("error", "incomplete", "cancelled")
 
 
 def is_call(span: Span) -> bool:
@@ -68,7 +68,7 @@ def read_call(span: Span) -> Call:
     is_malformed = any("parts" not in message for message in (*history, *replies))
     if None in content or is_malformed or span.lost_attributes:
         gaps.mark(call, gaps.CUT)
-    elif replies and call.finish_reason in _UNFINISHED and names.CALL_ID not in found:
+    elif replies and _is_unfinished(call.finish_reason, found):
         call.status = "incomplete"
     return call
 
@@ -83,6 +83,11 @@ def usage(prompt: object, completion: object) -> Json | None:
 def finish_reason(stated: object) -> str | None:
     reason = as_text(stated).lower()
     return _FINISH_REASONS.get(reason, reason) or None
+
+
+def _is_unfinished(reason: str | None, found: dict[str, Any]) -> bool:
+    """Some libraries never give a reason, so its absence counts only for a stream."""
+    return reason in _UNFINISHED or (reason is None and bool(found.get("gen_ai.request.stream")))
 
 
 def _api(found: dict[str, Any]) -> Api:

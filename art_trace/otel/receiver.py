@@ -51,7 +51,10 @@ class Receiver:
         media_type = content_type.partition(";")[0].strip().lower()
         spans = _parse(body, media_type)
         valid = [span for span in spans if span.trace_id and span.span_id]
-        sightings = [sighting for sighting in map(sighting_of, valid) if sighting is not None]
+        try:
+            sightings = [sighting for sighting in map(sighting_of, valid) if sighting is not None]
+        except RecursionError:
+            raise ArtError("A span holds JSON that is nested too deeply.") from None
         if sightings:
             self._store_together(sightings)
         response = _response(sightings, rejected=len(spans) - len(valid))

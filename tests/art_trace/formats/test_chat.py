@@ -151,6 +151,7 @@ def line(**fields):
         (line(messages=[{"role": "user", "text": "Hi"}]), "Put its text under content"),
         (line(messages=[user("1+1"), assistant(2)]), "message 2: the content is 2"),
         (line(messages=[assistant("", tool_calls=[{"name": "f"}])]), "message 1: tool_calls is"),
+        (line(tools=[{"a": json.loads("[" * 600 + "]" * 600)}]), "nested too deeply"),
         (line(tools="weather"), "bad, line 3: tools is 'weather'"),
         ('{"request": "Hi", "response": "Hello"}', "not the bodies of a model call"),
     ],
@@ -183,6 +184,7 @@ def test_a_value_over_the_limit_is_refused(refusal, monkeypatch):
     assert "big, line 1: one JSON value is over 1 MB" in refusal("import", "big")
 
 
+@pytest.mark.slow
 def test_a_killed_import_from_a_pipe_stores_nothing(store):
     command = [sys.executable, "-m", "art_trace", "import", "/dev/stdin"]
     env = ENVIRONMENT | {"ART_STORE": str(store.path)}

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from art_trace.store import Store
 from tests.art_trace.capture.agents import ROOT, run_script
 from tests.art_trace.formats.support import read_jsonl
@@ -39,6 +41,7 @@ def test_import_and_export(store, tmp_path):
     assert run_script(tmp_path, code("import-export.md", "python")).stdout == "[('4',), ('5',)]\n"
 
 
+@pytest.mark.slow
 def test_the_command(store):
     printed = run_shell(code("art-trace-command.md", "sh"))
     assert "now has reward 0.5" in printed and "Removed 1 trajectory" in printed

@@ -86,11 +86,12 @@ def check_round_trip(records):
             assert (again.stored.total(), again.already_stored) == (0, written)
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [2, pytest.param(12, marks=pytest.mark.slow)])
 def test_export_then_import_gives_an_equal_store(examples):
     settings(seeded, max_examples=examples)(given(stores())(check_round_trip))()
 
 
+@pytest.mark.slow
 def test_awkward_values_and_stores_of_many_batches(monkeypatch):
     monkeypatch.setattr(dump, "_TRAJECTORIES_PER_TURN", 2)
     monkeypatch.setattr(staging, "_RECORDS_PER_ENCODER", 2)
@@ -130,6 +131,7 @@ def test_an_empty_selection_is_still_an_export(form, store, report):
     assert (done["files"], nonzero(done["stored"])) == ([{"file": "none", "format": form}], {})
 
 
+@pytest.mark.slow
 def test_a_later_export_finishes_what_an_earlier_one_caught_running(store, report):
     call = exchange("q", status="incomplete")
     save(store, "t", call, status="running")

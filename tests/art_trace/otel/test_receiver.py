@@ -15,6 +15,7 @@ from tests.art_trace.otel.support import JSON, PROTOBUF, TRACE, chat, export, ro
 from tests.art_trace.store.support import assistant, exchange, fold, save, shell, user
 
 FIRST, SECOND = chat(2, "q", "a"), chat(3, "q", "a", "more", "done")
+DEEP = '[{"a": ' + "[" * 600 + "]" * 600 + "}]"
 FAILED_ROOT = root(status={"code": 2, "message": "out of stock"}, fields={"art.reward": 0.25})
 
 
@@ -84,6 +85,7 @@ def test_traces_with_no_model_call_store_nothing_and_are_forgotten(receiver, sto
     )
 
 
+@pytest.mark.slow
 def test_many_senders_at_once(receiver, store):
     traces = [f"{n:032x}" for n in range(1, 9)]
     spans = [s | {"traceId": trace} for s in (SECOND, root(), FIRST) for trace in traces]
@@ -168,6 +170,14 @@ def test_messages_in_an_event_and_an_operation_of_another_name(receiver, store):
     assert (only_call(store).status, only_call(store).reply) == ("ok", assistant("a"))
 
 
+@pytest.mark.parametrize(("is_streamed", "status"), [(False, "ok"), (True, "incomplete")])
+def test_a_reply_with_no_finish_reason(is_streamed, status, receiver, store):
+    reply = json.dumps([{"role": "assistant", "parts": [{"type": "text", "content": "a"}]}])
+    fields = {"gen_ai.output.messages": reply, "gen_ai.request.stream": is_streamed}
+    send(receiver, chat(2, "q", "a", fields=fields))
+    assert only_call(store).status == status
+
+
 def test_credentials_are_not_stored_and_half_a_character_is_no_error(receiver, store):
     given = {"input.value": '{"api_key": "hunter2-hunter2"}', "input.mime_type": JSON}
     send(receiver, chat(2, "my key is sk-abc123def456ghi789jkl0", "a"), root(fields=given))
@@ -190,6 +200,7 @@ def test_a_span_without_ids_is_rejected_and_the_rest_kept(receiver, store):
         (b"\xff\xff\xff", JSON, "decode"),
         (b"[]", JSON, "not a JSON object"),
         (b"[" * 100_000, JSON, "recursion"),
+        (export(chat(2, "q", "a", fields={"gen_ai.tool.definitions": DEEP})), JSON, "too deeply"),
         (b'{"resourceLogs": []}', JSON, "only traces"),
         (b'{"resourceSpans": 3}', JSON, "resourceSpans"),
         (b'{"resourceSpans": [3]}', JSON, "not an OTLP export"),
