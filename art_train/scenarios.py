@@ -57,6 +57,12 @@ def _checked(where: str, row: Any, agent: Ready) -> Scenario:
             f"{where}: no key {missing[0]!r}, which {agent.name}() needs. "
             f"It has: {', '.join(map(str, scenario)) or 'no keys'}."
         )
+    for key in scenario.keys() - agent.parameters.keys():
+        # An optional parameter would otherwise keep its default without a word.
+        if (name := str(key).strip().lower()) in agent.parameters and name not in scenario:
+            raise ArtError(
+                f"{where}: rename the key {key!r} to {name!r}, as {agent.name}() has it."
+            )
     if _nests_too_deeply(scenario):
         raise ArtError(f"{where}: nested more than {MAX_NESTING} deep. Flatten it.")
     try:
@@ -127,8 +133,9 @@ def _json_rows(path: Path, text: str) -> _Rows:
 
 def _table_rows(path: Path, text: str, agent: Ready) -> _Rows:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    delimiter, header_line = _find_header(text, agent)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    delimiter, header_line, padded = _find_header(text, agent)
+    lines = io.StringIO(text, newline="")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
     header: list[str] = []
     try:
         for cells in reader:
@@ -150,8 +157,11 @@ def _table_rows(path: Path, text: str, agent: Ready) -> _Rows:
         raise ArtError(f"{path}, line {reader.line_num}: not valid CSV: {error}.") from error
 
 
-def _find_header(text: str, agent: Ready) -> tuple[str, int]:
-    """The header is the row that names the agent's parameters; what precedes it is a title."""
+def _find_header(text: str, agent: Ready) -> tuple[str, int, bool]:
+    """The header is the row that names the agent's parameters; what precedes it is a title.
+
+    Return its delimiter, its line, and whether a space follows each delimiter, as people type it.
+    """
     candidates = []
     lines = io.StringIO(text, newline="").readlines()[:_TITLE_ROWS]
     for number, line in enumerate(lines, 1):
@@ -161,7 +171,7 @@ def _find_header(text: str, agent: Ready) -> tuple[str, int]:
                 known = len(names & agent.parameters.keys())
                 candidates.append(((known, -number, len(names)), delimiter, number))
     _, delimiter, number = max(candidates, key=lambda item: item[0], default=(None, ",", 1))
-    return delimiter, number
+    return delimiter, number, bool(lines) and f"{delimiter} " in lines[number - 1]
 
 
 def _parquet_rows(path: Path) -> _Rows:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from art_trace import ArtError, Store
+from art_trace.trainer_api import create_store
 from art_train.flags import flag_name
 from art_train.settings import LearnerSettings, PathLike
 
@@ -83,7 +84,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         with ExitStack() as stack:
             try:
-                self.path.parents[1].mkdir(mode=0o700, parents=True, exist_ok=True)
+                create_store(self.path.parents[1])
                 self.path.mkdir(parents=True, exist_ok=True)
                 lock = stack.enter_context(open(self.path / ".lock", "w"))
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

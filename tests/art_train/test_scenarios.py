@@ -59,6 +59,11 @@ def test_parquet_keeps_nested_values(tmp_path):
     ]
 
 
+def test_spaces_after_delimiters_are_padding_only_if_the_header_has_them(tmp_path):
+    assert read(tmp_path, "a.csv", 'id, q\n1, "a, b"\n') == [{"id": "1", "q": "a, b"}]
+    assert read(tmp_path, "a.csv", "id,q\n1, a\n") == [{"id": "1", "q": " a"}]
+
+
 def test_text_becomes_a_number_only_where_the_agent_declares_one(tmp_path):
     assert read(tmp_path, "a.csv", "q,n,id\n1,2,03\n") == [{"q": "1", "n": 2, "id": "03"}]
 
@@ -77,6 +82,7 @@ def test_text_becomes_a_number_only_where_the_agent_declares_one(tmp_path):
         ("a.csv", "q\nwell, then", "line 2: 2 values under 1 columns"),
         ("a.csv", "q,id\nshort", "line 2: 1 values under 2 columns"),
         ("a.csv", 'q,id\n"open,1\nb,2', "not valid CSV"),
+        ("a.csv", "q,N\na,1", "rename the key 'N' to 'n'"),
         ("a.csv", "q,q\n1,2", "two columns are named 'q'"),
         ("a.csv", "q,n\na,1.5", "n is '1.5', but agent() declares it int"),
         ("a.xlsx", b"PK\x03\x04...", "Save it as CSV"),
