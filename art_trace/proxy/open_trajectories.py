@@ -83,8 +83,9 @@ class OpenTrajectories:
                 break
             self.close(oldest)
 
-    def add_reply(self, entry: Open, call: Call) -> Turn | None:
-        entry.trajectory.output = (call.reply or {}).get("content")
+    def add_reply(self, entry: Open, call: Call, stored: Call | None) -> Turn | None:
+        """`stored` is the same call without its credentials."""
+        entry.trajectory.output = stored and (stored.reply or {}).get("content")
         if entry.is_named or entry.is_closed:
             return None
         turns = entry.turns = entry.turns or deque()
@@ -95,7 +96,8 @@ class OpenTrajectories:
 
     def close(self, entry: Open, error: str | None = None) -> None:
         trajectory = entry.trajectory
-        entry.is_closed = self._has_closed_any = True
+        entry.is_closed = True
+        self._has_closed_any |= not entry.is_held
         del self._open[trajectory.id]
         self._bytes -= entry.size
         for turn in entry.turns or ():

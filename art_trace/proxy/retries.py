@@ -30,12 +30,18 @@ class Retries:
 
     def add(self, attempt: Attempt) -> None:
         key = attempt.recording.request_key
-        alike = self._attempts.get(key) or []
-        alike.append(attempt)
-        # A reply's size is not known yet; as much again as the request is a fair guess.
-        size = 2 * attempt.recording.size
-        del alike[: -max(1, min(_SAMPLES_REMEMBERED, _REMEMBERED_BYTES // size))]
-        self._attempts.put(key, alike, size * len(alike))
+        self._keep(key, [*(self._attempts.get(key) or []), attempt])
+
+    def weigh(self, key: int) -> None:
+        """A reply has arrived, and counts towards the bound."""
+        if alike := self._attempts.get(key):
+            self._keep(key, alike)
+
+    def _keep(self, key: int, alike: list[Attempt]) -> None:
+        size = sum(attempt.recording.size for attempt in alike)
+        while len(alike) > _SAMPLES_REMEMBERED or (size > _REMEMBERED_BYTES and len(alike) > 1):
+            size -= alike.pop(0).recording.size
+        self._attempts.put(key, alike, size)
 
     def take_replaced(self, retry: Incoming) -> Attempt | None:
         alike = self._attempts.get(request_key(retry)) or []

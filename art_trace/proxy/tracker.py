@@ -72,7 +72,7 @@ class Tracker:
                 for call in calls:
                     if call.status == "ok":
                         self._open.continuations.claim(call.messages)
-                        self._open.add_reply(entry, call)
+                        self._open.add_reply(entry, call, call)
                 self._open.touch(entry)
         except (ArtError, OSError) as error:
             warn_once("resume", f"earlier conversations will not be continued ({describe(error)}).")
@@ -109,8 +109,6 @@ class Tracker:
             entry.is_saved = False
         if entry.span is None:
             entry.span = self._telemetry.start(trajectory, traceparent)
-        if not entry.is_held:
-            entry.recorder = recorder
         call.trajectory_id = trajectory.id
         entry.in_flight += 1
         self._open.touch(entry)
@@ -171,10 +169,11 @@ class Tracker:
             entry.save()
         if call.status == "ok":
             self._history.remember(call)
-            attempt.turn = self._open.add_reply(entry, call)
+            attempt.turn = self._open.add_reply(entry, call, stored)
         elif attempt.claimed is not None:
             self._open.continuations.release(attempt.claimed)
         self._open.touch(entry)
+        self._retries.weigh(recording.request_key)
         self._telemetry.call(entry.span, stored, traceparent)
 
     async def reward(self, posted: rewards.PostedReward) -> str:

@@ -13,7 +13,9 @@ from tests.art_trace.proxy.support import (
     NOWHERE,
     offline_environment,
     proxy_in_process,
+    statuses,
 )
+from tests.provider import Answer
 
 TOKEN = "token-0123456789"
 UPSTREAM = ["--upstream", f"{NOWHERE}/v1"]
@@ -112,6 +114,12 @@ def test_json_of_any_shape_is_the_upstreams_to_judge(proxy, store):
             assert proxy.send(path, dict.fromkeys(fields, value)).status == 200
         assert proxy.chat([echo, {"role": value, "content": [value]}]).status == 200
     assert store.sql("SELECT count(*) AS n FROM calls WHERE status = 'ok'") == [{"n": 4 * len(odd)}]
+
+
+def test_a_header_that_is_not_utf8_does_no_harm(proxy, provider, store):
+    provider.script.append(Answer("Hi.", headers={"x-place": "Z\xfcrich"}))
+    assert proxy.chat(headers={"x-place": "Z\xfcrich", "x-art-group": "\xfc"}).status == 200
+    assert statuses(store) == [["ok"]]
 
 
 def test_bodies_over_the_limit_are_refused_in_bounded_memory(proxy, provider):

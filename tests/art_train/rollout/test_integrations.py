@@ -10,17 +10,29 @@ from tests.integrations.driver import AGENTS, APIS, NODE_AGENT, QUESTION, enviro
 pytestmark = pytest.mark.slow
 
 PYTHON = ROOT / ".venv-integrations" / "bin" / "python"
-REWARD = "def varied(t):\n    return sum(t.calls[0].logprobs)"
+REWARD = "def varied(t):\n    return sum(sum(call.logprobs) for call in t.calls)"
 
 
 @pytest.fixture(scope="module")
-def roomy_model(tmp_path_factory):
-    """The frameworks' prompts are long, and this tokenizer's tokens short."""
-    return tiny.save_model(tmp_path_factory.mktemp("model"), max_position_embeddings=8192)
+def terse_model(tmp_path_factory):
+    """Random, but with room for the frameworks' prompts, and inclined to end strings and replies.
+
+    Several frameworks raise on a reply that was cut off, as they do with any provider.
+    """
+    folder = tmp_path_factory.mktemp("model")
+    model, tokenizer = tiny.make_base(max_position_embeddings=8192), tiny.make_tokenizer()
+    endings = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids('"')]
+    # The first feature becomes a constant, which serves the head as a bias.
+    model.get_input_embeddings().weight.data[:, 0] = 3.0
+    model.lm_head.weight.data[:, 0] = 0.0
+    model.lm_head.weight.data[endings, 0] = 0.7
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 @pytest.fixture
-def train_one_step(project, store, roomy_model, monkeypatch):
+def train_one_step(project, store, terse_model, monkeypatch):
     for name, value in (environment(Proxy(NOWHERE)) | {"PYTHONPATH": str(ROOT)}).items():
         monkeypatch.setenv(name, value)
     (project / "rewards.py").write_text(REWARD)
@@ -30,11 +42,11 @@ def train_one_step(project, store, roomy_model, monkeypatch):
             **agent,
             scenarios=[{"question": QUESTION, "stream": stream} for stream in (False, True)],
             reward="rewards.py:varied",
-            model=roomy_model,
+            model=terse_model,
             steps=1,
             groups=2,
             rollouts=2,
-            max_tokens=16,
+            max_tokens=200,
             cache_gb=0.05,
         )
         assert result["updates"] == 1
