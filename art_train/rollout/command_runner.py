@@ -52,13 +52,7 @@ class CommandRunner(RolloutRunner):
 
     async def _perform(self, run: Run, ledger: Ledger, pool: WorkerPool) -> Ending:
         async with self._places:
-            trajectory = Trajectory(
-                id=run.id,
-                group_id=run.group_id,
-                name=run.name,
-                input=run.scenario,
-                metadata=run.metadata,
-            )
+            trajectory = run.trajectory()
             self._save(trajectory)
             try:
                 with self._gateway.admitting(run.id, ledger), self._server.admitting(trajectory):

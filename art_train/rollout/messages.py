@@ -50,6 +50,15 @@ class Run:
     scenario: dict[str, Any]
     metadata: dict[str, Any]
 
+    def trajectory(self) -> Trajectory:
+        return Trajectory(
+            id=self.id,
+            group_id=self.group_id,
+            name=self.name,
+            input=self.scenario,
+            metadata=self.metadata,
+        )
+
 
 @dataclass(kw_only=True)
 class Score:

@@ -120,13 +120,7 @@ class Worker:
         self._loop.call_later(_HEARTBEAT_SECONDS, self._beat)
 
     def _run(self, run: Run) -> None:
-        trajectory = Trajectory(
-            id=run.id,
-            group_id=run.group_id,
-            name=run.name,
-            input=run.scenario,
-            metadata=run.metadata,
-        )
+        trajectory = run.trajectory()
         rollout = Rollout(trajectory)
         problem = None
         try:
