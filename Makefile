@@ -29,6 +29,7 @@ test-ui: .venv/dev
 
 test-vllm: .venv/dev .venv-vllm/installed
 	$(BIN)/python -m pytest -q -m vllm tests/art_train/engines
+	.venv-vllm/bin/python -m pytest -q tests/loaders
 
 test-gpu: .venv/dev
 	$(BIN)/python -m pytest -q tests/gpu

@@ -155,7 +155,8 @@ class RunPlan:
 
     @property
     def shown_settings(self) -> dict[str, Any]:
-        return {k: v for k, v in self.settings.plain().items() if k not in _MAY_HOLD_SECRETS}
+        shown = {k: v for k, v in self.settings.plain().items() if k not in _MAY_HOLD_SECRETS}
+        return shown | ({"policy": names} if (names := self.settings.policy_names) else {})
 
     def write_description(self) -> None:
         described = {

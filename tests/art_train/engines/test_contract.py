@@ -139,9 +139,8 @@ def test_an_abandoned_stream_leaves_the_engine_serving(rig):
 
 
 @pytest.mark.vllm
+@pytest.mark.parametrize("rig", ["vllm"], indirect=True)
 def test_taking_turns_sleeps_through_the_update_and_unloads_the_old_adapter(rig, monkeypatch):
-    if rig.engine.name != "vllm":
-        pytest.skip("the torch engine shares the learner's weights, and has no turns to take")
     server = rig.engine.server
 
     def adapters():

@@ -5,8 +5,6 @@ from art_trace import ArtError
 from art_train.learner.loss import Terms, grpo
 from art_train.learner.replies import SampledReply
 from art_train.learner.update import Learner
-from art_train.model.loaded import load_model
-from art_train.settings import ModelSettings
 from tests.art_train import tiny
 
 
@@ -153,16 +151,3 @@ def test_the_other_objectives_follow_their_formulas(objective):
         {"cispo": 1 / 6, "gspo": 0.5}[objective]
     )
     assert tiny.relative_error(tiny.gradient(network.model), tiny.gradient(stock)) < 1e-4
-
-
-def test_a_4_bit_base_gives_nearly_the_full_gradient(practice_model):
-    reply = SampledReply(
-        prompt=list(range(5, 40)), token_ids=[7, 8, 9], logprobs=None, advantage=1.0
-    )
-    gradients = []
-    for four_bit in (False, True):
-        settings = ModelSettings(device="cpu", load_in_4bit=four_bit)
-        model = load_model(practice_model, None, settings, lora_rank=8)
-        Learner(model.network, model.vocabulary, lr=0, token_budget=99).backward([reply])
-        gradients.append(tiny.gradient(model.network.model))
-    assert 0.8 < torch.cosine_similarity(*gradients, dim=0) < 0.9999

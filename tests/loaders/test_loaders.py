@@ -1,0 +1,56 @@
+"""The optional loaders, on the CPU. `make test-vllm` runs this in vLLM's environment, which has
+the older transformers and llguidance that the `vllm` and `unsloth` extras resolve to."""
+
+import json
+import subprocess
+import sys
+
+import peft
+import pytest
+import torch
+
+from art_trace import Store
+from art_train.doctor.practice_model import save_practice_model
+from art_train.learner.replies import SampledReply
+from art_train.learner.update import Learner
+from art_train.model.loaded import load_model
+from art_train.settings import ModelSettings
+from tests.art_train import tiny
+from tests.art_train.conftest import AGENT_PREAMBLE, ROOT
+
+
+@pytest.fixture(scope="module")
+def practice_model(tmp_path_factory):
+    return save_practice_model(tmp_path_factory.mktemp("practice"))
+
+
+def test_a_4_bit_base_gives_nearly_the_full_gradient(practice_model):
+    reply = SampledReply(
+        prompt=list(range(5, 40)), token_ids=[7, 8, 9], logprobs=None, advantage=1.0
+    )
+    gradients = []
+    for four_bit in (False, True):
+        settings = ModelSettings(device="cpu", load_in_4bit=four_bit)
+        model = load_model(practice_model, None, settings, lora_rank=8)
+        Learner(model.network, model.vocabulary, lr=0, token_budget=99).backward([reply])
+        gradients.append(tiny.gradient(model.network.model))
+    assert 0.8 < torch.cosine_similarity(*gradients, dim=0) < 0.9999
+
+
+def test_unsloth_trains_an_adapter_that_stock_peft_loads(practice_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
+    (tmp_path / "agent.py").write_text(AGENT_PREAMBLE + "def agent(q):\n    return ask(q)")
+    (tmp_path / "tasks.jsonl").write_text('{"q": "hi"}')
+    # In a process of its own, because Unsloth patches transformers for good.
+    command = [sys.executable, "-m", "art_train", "online", "agent.py:agent", "--loader", "unsloth"]
+    command += ["--scenarios", "tasks.jsonl", "--eval", "tasks.jsonl", "--reward", "agent.py:varied"]
+    command += ["--model", practice_model, "--steps", "2", "--lr", "0.005", "--store", "s", "--json"]
+    done = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True)
+
+    store = Store(tmp_path / "s")
+    assert store.sql("SELECT logprob_gap < 1e-3 AS ok FROM steps") == [{"ok": True}] * 2
+    (call,) = store.trajectories()[-1].calls
+    stock = peft.AutoPeftModelForCausalLM.from_pretrained(json.loads(done.stdout)["adapter"])
+    expected = tiny.stock_logprobs(stock, call.prompt_token_ids, call.token_ids).tolist()
+    assert (call.policy_version, call.logprobs) == (2, pytest.approx(expected, abs=1e-3))
