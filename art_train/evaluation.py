@@ -29,7 +29,7 @@ class Evaluation:
     reward: float
     scenarios: int
     failures: dict[str, int]
-    """Counted in the mean, as 0 unless the agent had rewarded itself."""
+    """Counted in the mean, as 0."""
     drops: dict[str, int]
     """Left out of the mean."""
 
@@ -88,10 +88,11 @@ class Evaluator:
 
 
 def check_the_agent_runs(judged: Sequence[Judged]) -> None:
-    """An agent that always raises before the model has said anything is simply broken."""
-    if all(item.outcome.failure == "agent_error" and not item.outcome.calls for item in judged):
+    """If no rollout reaches the policy, the agent is broken or is talking to someone else."""
+    reasons = Counter(i.outcome.exclusion or without_a_reply(i.outcome) or "" for i in judged)
+    if reasons.keys() <= {"agent_error", "no_model_call", "no_policy_reply"}:
         raise ArtError(
-            f"All {len(judged)} rollouts failed before the policy had replied."
+            f"None of {len(judged)} rollouts had a reply from the policy ({counts(reasons)})."
             + first_complaint(judged)
         )
 

@@ -30,7 +30,7 @@ class Flag:
             return "a whole number"
         if self.kind is float and not (type(value) in (int, float) and math.isfinite(value)):
             return "a number"
-        if self.kind is str and isinstance(value, int | float | dict):
+        if self.kind is str and not self._is_textual(value):
             return "text"
         if self.at_least is not None and value < self.at_least:
             return f"at least {self.at_least:g}"
@@ -39,6 +39,16 @@ class Flag:
         if self.below is not None and value >= self.below:
             return f"below {self.below:g}"
         return None
+
+    def _is_textual(self, value: Any) -> bool:
+        """Or what Python callers may pass in its place: a path, a function or a file's rows."""
+        if isinstance(value, list | tuple):
+            return self.metavar == "FILE" or (
+                self.repeatable and all(isinstance(v, str) for v in value)
+            )
+        return isinstance(value, str | os.PathLike) or (
+            self.metavar == "MOD:FN" and callable(value)
+        )
 
 
 def flag_name(field_name: str) -> str:

@@ -7,12 +7,15 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from art_trace import ArtError
 from art_train.console import Console
 from art_train.engines.contract import Engine
 from art_train.engines.torch.engine import TorchEngine
 from art_train.engines.vllm.setup import installed_version, vllm_engine, vllm_python
 from art_train.model.loaded import LoadedModel, load_model
+from art_train.model.network import Network
 from art_train.policy.policy import Policy
 from art_train.settings import EngineSettings
 
@@ -23,11 +26,11 @@ class Sampler:
     policy: Policy
 
 
-def uses_vllm(settings: EngineSettings, device: str) -> bool:
+def uses_vllm(settings: EngineSettings, network: Network) -> bool:
     if settings.engine_url is not None or settings.engine == "torch":
         return settings.engine_url is not None
     asked = settings.engine == "vllm" or bool(settings.vllm_python or settings.vllm_args)
-    if not asked and device != "cuda":
+    if not asked and (network.device.type, network.dtype) != ("cuda", torch.bfloat16):
         return False
     present = installed_version(vllm_python(settings)) is not None
     if asked and not present:
@@ -49,7 +52,7 @@ def sampling_from(
     """`token_budget` is the learner's, if there is one, and `version` its updates so far."""
     console = Console()
     opened: AbstractContextManager[Engine]
-    if uses_vllm(settings, model.network.device.type):
+    if uses_vllm(settings, model.network):
         if settings.engine_url is None:
             console.say("Starting vLLM, which takes a minute or two.")
         opened = vllm_engine(

@@ -9,6 +9,7 @@ import os
 import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ _Rows = Iterator[tuple[str, Any]]
 
 MAX_NESTING = 100
 _TITLE_ROWS = 20
+_DELIMITERS = ",;\t|"
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 _FROM_TEXT: dict[str, Any] = {
     "int": int,
@@ -164,12 +166,21 @@ def _find_header(text: str, agent: Ready) -> tuple[str, int, bool]:
     """
     candidates = []
     lines = io.StringIO(text, newline="").readlines()[:_TITLE_ROWS]
-    for number, line in enumerate(lines, 1):
-        for delimiter in ",;\t|":
-            names = {cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))} - {""}
-            if names:
+    for number, (line, below) in enumerate(zip_longest(lines, lines[1:], fillvalue="?"), 1):
+        # Failing that, a title is a lone cell that is padded to the table's width or set apart.
+        set_apart = (
+            line.startswith("sep=") or line.rstrip()[-1:] in _DELIMITERS or not below.strip()
+        )
+        readings = {
+            delimiter: {c.strip() for c in next(csv.reader([line], delimiter=delimiter))} - {""}
+            for delimiter in _DELIMITERS
+        }
+        is_title = set_apart and max(map(len, readings.values())) == 1
+        is_title &= any(delimiter in "".join(lines[number:]) for delimiter in _DELIMITERS)
+        for delimiter, names in readings.items():
+            if line.strip(_DELIMITERS + " \r\n"):
                 known = len(names & agent.parameters.keys())
-                candidates.append(((known, -number, len(names)), delimiter, number))
+                candidates.append(((known, not is_title, -number, len(names)), delimiter, number))
     _, delimiter, number = max(candidates, key=lambda item: item[0], default=(None, ",", 1))
     return delimiter, number, bool(lines) and f"{delimiter} " in lines[number - 1]
 

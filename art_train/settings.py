@@ -23,7 +23,14 @@ class StoreSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(StoreSettings):
     model: PathLike | None = setting(None, "a Hugging Face model id, or a folder", "M")
-    seed: int = setting(0, "for sampling, the order of the data and a new adapter", "N", kind=int)
+    seed: int = setting(
+        0,
+        "for sampling, the order of the data and a new adapter",
+        "N",
+        kind=int,
+        at_least=0,
+        below=2**63,
+    )
     device: str = setting("auto", "where the model runs", choices=("auto", "cpu", "cuda", "mps"))
     loader: str = setting(
         "transformers", "what loads the model", choices=("transformers", "unsloth")
@@ -95,6 +102,8 @@ class RolloutSettings(EngineSettings, PolicySettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not (self.agent is None or isinstance(self.agent, str) or callable(self.agent)):
+            raise ArtError(f"The agent must be MOD:FN or a function, not {self.agent!r}.")
         _exactly_one(self.agent, self.command, "the agent, as MOD:FN, or --command")
 
 

@@ -27,20 +27,20 @@ class Entry:
     is_evaluation: bool
 
 
-def _selection(store: Store, where: str | None, until: float | None) -> str:
+def _selection(store: Store, where: str | None, until: float | None = None) -> str:
     condition = f"({where}\n)" if where and where.strip() else "true"
     store.trajectories(where, limit=0)  # A mistake in it is then reported in the user's own terms.
     started = "true" if until is None else f"epoch(started_at) <= {until!r}"
     return f"(SELECT * FROM trajectories WHERE {condition} AND {started})"
 
 
-def select(store: Store, where: str | None, until: float | None = None) -> list[Entry]:
-    """The matching trajectories that began by `until`, oldest first."""
+def select(store: Store, where: str | None) -> list[Entry]:
+    """The matching trajectories, oldest first."""
     rows = store.sql(
         f"""SELECT t.id, coalesce(nullif(t.group_id, ''), t.id) AS group_id, t.status, t.reward,
             coalesce(r.source, '') AS source,
             t.id IN (SELECT trajectory_id FROM verdicts WHERE split = 'eval') AS is_evaluation
-        FROM {_selection(store, where, until)} t LEFT JOIN (
+        FROM {_selection(store, where)} t LEFT JOIN (
             SELECT trajectory_id, arg_max(source, created_at) AS source FROM rewards GROUP BY ALL
         ) r ON r.trajectory_id = t.id
         ORDER BY t.started_at, t.id"""

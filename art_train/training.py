@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from art_trace import ArtError, Store
 from art_train.console import Console, counts
 from art_train.evaluation import Evaluator, check_the_agent_runs, first_complaint
-from art_train.rollout.agents import running_agents
+from art_train.rollout.agents import reference, running_agents
 from art_train.runs.folder import RunPlan
 from art_train.scenarios import Scenario, load_scenarios, shuffled_forever
 from art_train.scoring.judge import Judge
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from art_train.online_step import Stepper
 
 _STEPS_TO_PROVE_IDLE = 3
-"""A run shorter than this may train nothing by bad luck alone."""
+"""A run shorter than this may meet only equal rewards by bad luck."""
 
 _EQUAL_REWARDS_ADVICE = (
     "\nGRPO learns from differences within a group. Give partial credit, add easier scenarios, or "
@@ -61,6 +61,9 @@ def run_online(settings: OnlineSettings) -> dict[str, Any]:
             agents.gateway.policy = sampler.policy
             progress = session.progress
             evaluator = Evaluator(agents, held_out, session.logbook, console) if held_out else None
+            if evaluator is not None:
+                scorer = settings.reward and reference(settings.reward)
+                progress.measure_by(f"{derive_seed(held_out, scorer):x}")
             if evaluator is not None and not progress.step:
                 console.say(f"eval before: {(before := evaluator.run(step=0))}")
                 progress.before = before.reward
@@ -113,11 +116,13 @@ def _check_for_idleness(stepper: Stepper, judged: Sequence[Judged], taken: int) 
     settings, progress = stepper.settings, stepper.session.progress
     recent = reversed(progress.history[-taken:])
     idle = list(takewhile(lambda metrics: not metrics["trained_rollouts"], recent))
-    all_wasted = not progress.updates and progress.step == settings.steps >= _STEPS_TO_PROVE_IDLE
+    drops = sum((Counter(metrics["drops"]) for metrics in idle), Counter[str]())
+    unlucky = "equal_rewards" in drops and settings.steps < _STEPS_TO_PROVE_IDLE
+    all_wasted = not progress.updates and progress.step == settings.steps and not unlucky
     if len(idle) < settings.patience and not all_wasted:
         return None
-    drops = sum((Counter(metrics["drops"]) for metrics in idle), Counter[str]())
-    why = f"Nothing trained in {len(idle)} steps in a row ({counts(drops)})."
+    span = f"{len(idle)} steps in a row" if len(idle) > 1 else "this step"
+    why = f"Nothing trained in {span} ({counts(drops)})."
     # A policy that has learnt to score the same every time is done, not broken.
     if not progress.updates or drops.most_common(1)[0][0] != "equal_rewards":
         raise ArtError(why + (first_complaint(judged) or _EQUAL_REWARDS_ADVICE))

@@ -56,6 +56,9 @@ class Engine(Protocol):
     context_limit: int
     """The most tokens that a prompt and its reply may have together."""
 
+    outages: int
+    """How often it has gone down so far."""
+
     def generate(self, request: Generation) -> AsyncGenerator[Sample]:
         """Sample a reply. Closing the generator abandons it."""
 

@@ -77,7 +77,18 @@ def load_config(name: str) -> Any:
 
 
 def context_length(config: Any) -> int:
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNSTATED_CONTEXT
+    stated = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return exact_context(config) or stated or _UNSTATED_CONTEXT
+
+
+def exact_context(config: Any) -> int | None:
+    """Past this length LongRoPE changes every position in a pass, those of other sequences too."""
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return None
+    name = "original_max_position_embeddings"
+    return int(rope.get(name) or getattr(config, name))
 
 
 def load_tokenizer(name: str) -> Any:
@@ -92,17 +103,22 @@ def load_tokenizer(name: str) -> Any:
 def load_base(
     name: str, device: torch.device, *, four_bit: bool = False, unsloth: bool = False
 ) -> Any:
-    half = device.type == "cuda" and torch.cuda.is_bf16_supported()
+    half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = torch.bfloat16 if half else torch.float32
     if four_bit and find_spec("bitsandbytes") is None:
         raise ArtError("--load-in-4bit needs its package: pip install bitsandbytes")
+    config = load_config(name)
     # SDPA cannot cap attention scores.
-    capped = getattr(load_config(name).get_text_config(), "attn_logit_softcapping", None)
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     with _loading(name):
         if unsloth:
             # The exact name, or it would swap in a quantised copy that the engine does not serve.
             model, _ = _unsloth().from_pretrained(
-                name, dtype=dtype, load_in_4bit=four_bit, use_exact_model_name=True
+                name,
+                dtype=dtype,
+                load_in_4bit=four_bit,
+                use_exact_model_name=True,
+                max_seq_length=context_length(config),  # It cuts longer inputs without a word.
             )
         else:
             nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}

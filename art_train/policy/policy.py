@@ -78,12 +78,16 @@ class Policy:
         except EngineFault as fault:
             raise ProviderError(f"The engine failed: {fault}", status=500) from fault
 
+    @property
+    def outages(self) -> int:
+        return self._engine.outages
+
     def token_bytes(self, token: int) -> bytes:
         return self._vocabulary.to_bytes([token])
 
     def _prompt(self, request: ChatRequest) -> tuple[str, list[int]]:
         try:
-            text = self._template.render(request.messages, request.tools)
+            text = self._template.render(request.messages, request.tools, request.template_options)
         except TemplateRefusal as error:
             message = f"The model's chat template refuses these messages: {error}"
             raise ProviderError(message, param="messages") from error

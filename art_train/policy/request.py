@@ -21,6 +21,7 @@ _UNSUPPORTED = {
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 
 Tool = dict[str, Any]
+Options = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,8 @@ class ChatRequest:
     stop: tuple[str, ...]
     n: int
     max_tokens: int | None
+    template_options: Options
+    """vLLM's `chat_template_kwargs`, such as `enable_thinking`."""
 
 
 def read_request(call: Call) -> ChatRequest:
@@ -65,7 +68,10 @@ def read_request(call: Call) -> ChatRequest:
     limit = next((name for name in ("max_completion_tokens", "max_tokens") if name in params), None)
     n = _count(params.get("n", 1), "n")
     _require(n <= MAX_CHOICES, "n", f"at most {MAX_CHOICES}")
+    template_options = call.params.get("chat_template_kwargs") or {}
+    _require(isinstance(template_options, dict), "chat_template_kwargs", "an object")
     return ChatRequest(
+        template_options=template_options,
         messages=[_message(m, f"messages[{index}]") for index, m in enumerate(call.messages)],
         tools=tools,
         callable_tools=callable_tools,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import json
 import re
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import Any
 from art_trace import ArtError, Message
 from art_train.policy import fallback_tools
 from art_train.policy.reply_format import THINK_CLOSE, THINK_OPEN, Reasoning, ToolFormat
-from art_train.policy.request import Tool
+from art_train.policy.request import Options, Tool
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_CHARACTERS_PER_TOKEN = 64
@@ -55,7 +56,14 @@ class ChatTemplate:
         described = json.dumps([vocabulary, self.tokenizer.chat_template])
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
-    def render(self, messages: list[Message], tools: list[Tool], *, prompt: bool = True) -> str:
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Tool],
+        options: Options | None = None,
+        *,
+        prompt: bool = True,
+    ) -> str:
         """With `prompt`, end by opening the assistant's next turn."""
         if self.uses_fallback:
             messages, tools = fallback_tools.spell_out_tools(messages, tools), []
@@ -63,11 +71,16 @@ class ChatTemplate:
             messages = [_with_parsed_arguments(message) for message in messages]
         if not self._has_system_role:
             messages = _without_system_role(messages)
-        return self._apply(messages, tools, prompt=prompt)
+        return self._apply(messages, tools, options or {}, prompt=prompt)
 
     def encode(self, text: str) -> list[int]:
         text = _LONE_SURROGATE.sub("\ufffd", text)
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def encode_reply(self, text: str) -> list[int]:
+        """Encode text that continues a prompt. At a text's start, SentencePiece adds a space."""
+        anchor, both = self.encode("\n"), self.encode("\n" + text)
+        return both[len(anchor) :] if both[: len(anchor)] == anchor else self.encode(text)
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Saves tokenizing a huge text only to refuse it."""
@@ -79,10 +92,22 @@ class ChatTemplate:
             return "never"
         return "opened" if ending.endswith(THINK_OPEN) else "optional"
 
-    def _apply(self, messages: list[Message], tools: list[Tool], *, prompt: bool) -> str:
+    def _apply(
+        self, messages: list[Message], tools: list[Tool], options: Options, *, prompt: bool
+    ) -> str:
+        # These would reach transformers rather than the template, and one replaces the template.
+        if options and (
+            taken := options.keys()
+            & inspect.signature(self.tokenizer.apply_chat_template).parameters
+        ):
+            raise TemplateRefusal(f"chat_template_kwargs cannot set {min(taken)!r}")
         try:
             text: str = self.tokenizer.apply_chat_template(
-                messages, tools=tools or None, add_generation_prompt=prompt, tokenize=False
+                messages,
+                tools=tools or None,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                **options,
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise TemplateRefusal(str(error)) from error
@@ -90,7 +115,9 @@ class ChatTemplate:
 
     def _try(self, messages: list[Message], tools: list[Tool] | None = None) -> str | None:
         try:
-            return self._apply(messages, tools or [], prompt=messages[-1]["role"] != "assistant")
+            return self._apply(
+                messages, tools or [], {}, prompt=messages[-1]["role"] != "assistant"
+            )
         except TemplateRefusal:
             return None
 

@@ -11,10 +11,10 @@ from art_train.console import Console, counts
 from art_train.learner.replies import SampledReply, sampled_replies
 from art_train.policy.template import ChatTemplate
 from art_train.replaying.selection import Group, Selection, Survey
+from art_train.replaying.snapshot import load_selection, save_selection
 from art_train.runs.folder import RunPlan
 from art_train.runs.metrics import batch_metrics
 from art_train.scoring.verdicts import Judged
-from art_train.seeds import derive_seed
 from art_train.settings import ReplaySettings
 from art_train.stored import select
 
@@ -34,12 +34,15 @@ _ADVICE = {
 def run_replay(settings: ReplaySettings) -> dict[str, Any]:
     console, store = Console(), Store(settings.store)
     plan = RunPlan(settings, settings.method)
-    entries = select(store, settings.where, plan.created_at)
-    plan.fix("method", "where", "holdout", "min_reward", "on_error")
-    data = derive_seed(
-        [(entry.id, entry.status, entry.reward) for entry in entries], settings.policy_names
+    plan.fix(
+        "method",
+        "where",
+        "holdout",
+        "min_reward",
+        "on_error",
+        facts={"--policy": ", ".join(settings.policy_names)},
     )
-    plan.fix(facts={"data": f"{data:x}"})
+    entries = load_selection(plan.folder) if plan.resuming else select(store, settings.where)
 
     # These bring in torch, which is slow, so the user's mistakes come first.
     from art_train.model import loading
@@ -68,6 +71,7 @@ def run_replay(settings: ReplaySettings) -> dict[str, Any]:
         raise ArtError(f"Nothing can train ({counts(survey.drops)}). {advice}".strip())
 
     with open_run(plan, "sft" if settings.method == "sft" else settings.loss, console) as session:
+        save_selection(plan.folder, entries)
         progress = session.progress
         if survey.held_out and not progress.step:
             progress.before = _held_out_loss(session, selection, survey.held_out)

@@ -52,6 +52,12 @@ class Selection:
         self._context_limit = context_limit
         rewards = [e.reward for e in entries if e.reward is not None and not e.is_evaluation]
         default = mean(rewards) if rewards else None
+        only_failures = len(set(rewards)) == 1 and rewards[0] <= 0
+        if settings.method == "sft" and settings.min_reward is None and only_failures:
+            raise ArtError(
+                f"Every reward here is {rewards[0]:g}, so none is known to be worth imitating. Set "
+                "--min-reward, or use --where 'reward IS NULL' to imitate the unscored ones."
+            )
         self.min_reward = default if settings.min_reward is None else settings.min_reward
         """For sft. None where nothing is scored, and so everything is imitated."""
 

@@ -46,8 +46,11 @@ def _retokenized(call: Call, template: ChatTemplate, context_limit: int) -> Call
     if not call.messages or call.reply is None:
         raise Untrainable("no_content")
     try:
-        request = read_request(Call(messages=[*call.messages, call.reply], tools=call.tools))
-        prompt = template.render(request.messages[:-1], request.tools)
+        # The other fields steered sampling, and may be ones that the policy refuses.
+        params = {"chat_template_kwargs": call.params.get("chat_template_kwargs")}
+        whole = Call(messages=[*call.messages, call.reply], tools=call.tools, params=params)
+        request = read_request(whole)
+        prompt = template.render(request.messages[:-1], request.tools, request.template_options)
         if template.call_opening is None:
             text = _as_written(request.messages[-1], template, template.reasoning_after(prompt))
         else:
@@ -63,7 +66,7 @@ def _retokenized(call: Call, template: ChatTemplate, context_limit: int) -> Call
     return replace(
         call,
         prompt_token_ids=template.encode(prompt),
-        token_ids=template.encode(text) + ending,
+        token_ids=template.encode_reply(text) + ending,
         logprobs=None,
         other_choices=[],
         sampling={"temperature": 1.0, "grammar": None},
@@ -72,7 +75,7 @@ def _retokenized(call: Call, template: ChatTemplate, context_limit: int) -> Call
 
 def _as_rendered(request: ChatRequest, template: ChatTemplate, prompt: str) -> str:
     """Only the chat template knows how to write the calls that the model's own parser reads."""
-    whole = template.render(request.messages, request.tools, prompt=False)
+    whole = template.render(request.messages, request.tools, request.template_options, prompt=False)
     if not whole.startswith(prompt):
         raise Untrainable("template_refused")
     return whole[len(prompt) :].partition(template.tokenizer.decode([template.end_token]))[0]

@@ -50,7 +50,17 @@ class Agents:
         self, assignments: Sequence[Assignment], on_done: Callable[[], object]
     ) -> tuple[list[Outcome], list[Outcome]]:
         """Return each assignment's outcome, and the attempts that had to be made again."""
-        return _wait(self._runner.run(assignments, on_done), self._loop)
+        policy = self.gateway.policy
+        assert policy is not None
+        outages = policy.outages
+        outcomes, repeated = _wait(self._runner.run(assignments, on_done), self._loop)
+        if policy.outages > outages:
+            # Waiting for the engine to come back can run out an agent's or an SDK's time.
+            for outcome in outcomes:
+                if outcome.failure is not None:
+                    outcome.exclusion = "engine_fault"
+                    outcome.detail = f"It failed in a step that lost its engine. {outcome.detail}"
+        return outcomes, repeated
 
 
 @contextmanager
@@ -65,7 +75,7 @@ def running_agents(
         )
     agent = None if settings.agent is None else reference(settings.agent)
     reward = None if settings.reward is None else reference(settings.reward)
-    names = [settings.policy] if isinstance(settings.policy, str) else list(settings.policy)
+    names = settings.policy_names
     gateway = Gateway(policy_is_named=bool(names), warn=warn)
     resources = AsyncExitStack()
     loop = asyncio.new_event_loop()

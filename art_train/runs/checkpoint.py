@@ -24,12 +24,22 @@ class Progress:
     """The last step's, which a crash may have kept from the store."""
     before: float | None = None
     """The evaluation, or the held-out loss, before the first step."""
+    yardstick: str | None = None
+    """Identifies the evaluation's scenarios and reward."""
     best_reward: float | None = None
     best_step: int | None = None
 
     @property
     def step(self) -> int:
         return len(self.history)
+
+    def measure_by(self, yardstick: str) -> None:
+        """Results by another yardstick cannot be compared, so they are forgotten."""
+        if yardstick != self.yardstick:
+            self.yardstick = yardstick
+            self.before = self.best_reward = self.best_step = None
+            for metrics in self.history:
+                metrics.pop("eval_reward", None)
 
 
 def save_checkpoint(file: Path, learner: Learner, progress: Progress) -> None:

@@ -20,7 +20,7 @@ from art_train.flags import flag_name
 from art_train.settings import LearnerSettings, PathLike
 
 FORMAT_VERSION = 1
-"""Covers the whole folder: run.json and the checkpoint."""
+"""Covers the whole folder: run.json, the checkpoint and a replay's selection."""
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 _MAY_HOLD_SECRETS = ("command", "judge_url", "engine_url", "vllm_args")
@@ -80,6 +80,15 @@ class RunFolder:
             )
         return str(self.description()["model"])
 
+    def write(self, name: str, text: str) -> None:
+        """Replace a file whole, or not at all."""
+        file = self.path / name
+        try:
+            file.with_suffix(".new").write_text(text)
+            file.with_suffix(".new").replace(file)
+        except OSError as error:
+            raise ArtError(f"Cannot write {file}: {error.strerror}. Check --store.") from error
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         with ExitStack() as stack:
@@ -134,7 +143,7 @@ class RunPlan:
             )
         self._earlier = self.folder.description() if self.resuming else None
         self.created_at: float = self._earlier["created_at"] if self._earlier else time.time()
-        """Trajectories captured after this are not the run's data, so that it can be resumed."""
+        """Inputs captured after this are not the run's scenarios, so that it can be resumed."""
         self._fixed: dict[str, Any] = {"--model": self.model}
         self.fix("from_run", "lora_rank", "loader", "load_in_4bit", "seed", "groups")
 
@@ -166,9 +175,4 @@ class RunPlan:
             "fixed": self._fixed,
             "settings": self.shown_settings,
         }
-        file = self.folder.path / "run.json"
-        try:
-            file.with_suffix(".new").write_text(json.dumps(described, indent=2) + "\n")
-            file.with_suffix(".new").replace(file)
-        except OSError as error:
-            raise ArtError(f"Cannot write {file}: {error.strerror}. Check --store.") from error
+        self.folder.write("run.json", json.dumps(described, indent=2) + "\n")

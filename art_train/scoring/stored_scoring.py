@@ -72,7 +72,7 @@ class _Scoring:
         }
 
     def _keep(self, rewards: list[Reward]) -> None:
-        """A failure is stored for its reason, but never in place of a reward that exists."""
+        """A failed judging is stored for its reason, but does not replace the group's rewards."""
         kept = (
             r
             for r in rewards
@@ -96,6 +96,8 @@ class _Scoring:
         finished = [entry for entry in entries if entry.status == "ok"]
         pending = [[entry] for entry in finished if not self._is_done(entry, source)]
         self._already = len(finished) - len(pending)
+        works = self._already > 0
+        unsaved: list[Reward] = []
         # One loop serves every call of an async function, on a thread that has no other.
         with closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
 
@@ -116,7 +118,13 @@ class _Scoring:
                     source=source,
                     reason=result.problem,
                 )
-                self._keep([reward])
+                # An older reward must not be compared with this function's, so a failure replaces
+                # it; but only once the function has shown that it works at all.
+                unsaved.append(reward)
+                works |= reward.value is not None
+                if works:
+                    journal_for(self._store.path).append(*unsaved)
+                    unsaved.clear()
                 yield [reward]
 
     def _by_judge(self, entries: list[Entry]) -> Iterator[list[Reward]]:

@@ -29,7 +29,13 @@ class Judged:
     @property
     def complaint(self) -> str | None:
         """What the user should hear about it, if anything."""
-        reason = self.outcome.exclusion or self.outcome.failure or self.dropped or ""
+        reason = (
+            self.outcome.exclusion
+            or self.outcome.failure
+            or without_a_reply(self.outcome)
+            or self.dropped
+            or ""
+        )
         detail = self.outcome.detail or _EXPLANATIONS.get(reason)
         return f"{reason or 'note'}: {detail}" if detail else None
 
@@ -73,7 +79,7 @@ def judge_for_evaluation(outcome: Outcome) -> Judged:
     if outcome.exclusion is not None:
         return Judged(outcome, dropped=outcome.exclusion)
     if outcome.failure is not None:
-        return Judged(outcome, reward=0.0 if outcome.reward is None else outcome.reward)
+        return Judged(outcome, reward=0.0)
     if outcome.reward is None:
         return Judged(outcome, dropped="unscored")
     return Judged(outcome, reward=outcome.reward)

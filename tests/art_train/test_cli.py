@@ -139,6 +139,8 @@ def test_a_config_file_sets_any_flag_and_the_command_line_wins(
     for text, words in [
         ("rolouts = 4", "no setting 'rolouts'. Did you mean 'rollouts'?"),
         ('rollouts = "many"', "--rollouts must be a whole number"),
+        ('store = ["a"]', "--store must be text"),
+        ("seed = -1", "--seed must be at least 0"),
         ("rollouts 4", "not valid TOML"),
     ]:
         config.write_text(text)

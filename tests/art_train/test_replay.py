@@ -2,12 +2,14 @@ import json
 
 import peft
 import pytest
+import tokenizers
 import transformers
 
 import art_train
 from art_trace import ArtError, Call
 from art_train import cli
 from art_train.learner.update import Learner
+from art_train.policy.template import ChatTemplate
 from art_train.replaying.tokens import with_tokens
 from tests.art_train import tiny, traces
 from tests.art_train.policy import models, test_templates
@@ -189,3 +191,25 @@ def test_token_ids_from_another_tokenizer_are_not_trusted():
     for name, kept in (("smollm2", True), ("gemma", False)):
         replayed = with_tokens(sampled, models.template_and_vocabulary(name)[0], 4096)
         assert (replayed.logprobs is not None) == kept
+
+
+def test_sft_does_not_imitate_the_only_scored_ones_if_they_are_the_bad_ones(replay, store):
+    traces.add(store, "a", "thumbs down", -1)
+    traces.add(store, "b", "no complaint")
+    with pytest.raises(ArtError, match="Every reward here is -1"):
+        replay(method="sft")
+
+
+def test_a_sentencepiece_reply_gains_no_leading_space():
+    bpe = tokenizers.SentencePieceBPETokenizer()
+    bpe.train_from_iterator(
+        ["the answer\nuser"] * 2,
+        special_tokens=["<unk>", "<|im_start|>", "<|im_end|>"],
+        show_progress=False,
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bpe._tokenizer, chat_template=tiny.CHATML, eos_token="<|im_end|>"
+    )
+    call = Call(messages=models.QUESTION, reply={"role": "assistant", "content": "the answer"})
+    token_ids = with_tokens(call, ChatTemplate(tokenizer), 999).token_ids
+    assert "".join(tokenizer.convert_ids_to_tokens(token_ids)) == "the▁answer<|im_end|>"

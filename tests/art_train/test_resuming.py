@@ -70,6 +70,7 @@ def test_a_replay_killed_at_random_moments_ends_with_the_same_weights(store, tin
             time.sleep(chance.uniform(0, 0.1))
             trainer.kill()
         traces.add(store, "g0", "captured since the run began", 7)
+        store.set_reward(store.trajectories(limit=1)[0].id, 9)
     assert 3 <= len(store.sql("SELECT step FROM steps WHERE run = 'killed'")) < whole["steps"]
     resumed = art_train.replay(run="killed", **options)
 
@@ -119,3 +120,11 @@ def test_the_adapter_that_evaluated_best_is_kept(train, store):
     assert best.equal(second_step) and not best.equal(latest)
     evaluations = store.sql("SELECT eval_reward FROM steps ORDER BY step")
     assert [row["eval_reward"] for row in evaluations] == [-1, 0, -1, -2]
+
+
+def test_another_evaluation_set_is_run_anew_and_not_compared_with_the_old(train):
+    source = PLAIN + "\ndef score(t):\n    return t.input.get('worth') or varied(t)"
+    options = {"run": "r", "reward": "agent.py:score"}
+    first = train(source, eval=[{"q": "a", "worth": 5}], **options)
+    second = train(source, eval=[{"q": "a", "worth": 3}], **options)
+    assert [(r["eval_before"], r["eval_after"]) for r in (first, second)] == [(5, 5), (None, 3)]

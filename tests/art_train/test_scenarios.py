@@ -117,3 +117,10 @@ def test_every_scenario_comes_up_before_any_repeats():
     order = shuffled_forever(range(7), seed=0)
     epochs = [[next(order) for _ in range(7)] for _ in range(2)]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(7)) and epochs[0] != epochs[1]
+
+
+@pytest.mark.parametrize("title", ["", "My questions,\n", "My questions\n\n", "sep=,\n", ",\n"])
+def test_a_title_is_recognised_without_parameters_to_go_by(tmp_path, title):
+    (tmp_path / "a.csv").write_text(title + table())
+    command = Ready(name="command", parameters={}, required=[])
+    assert load_scenarios(tmp_path / "a.csv", command) == ROWS

@@ -44,8 +44,25 @@ def test_unsloth_trains_an_adapter_that_stock_peft_loads(practice_model, tmp_pat
     (tmp_path / "tasks.jsonl").write_text('{"q": "hi"}')
     # In a process of its own, because Unsloth patches transformers for good.
     command = [sys.executable, "-m", "art_train", "online", "agent.py:agent", "--loader", "unsloth"]
-    command += ["--scenarios", "tasks.jsonl", "--eval", "tasks.jsonl", "--reward", "agent.py:varied"]
-    command += ["--model", practice_model, "--steps", "2", "--lr", "0.005", "--store", "s", "--json"]
+    command += [
+        "--scenarios",
+        "tasks.jsonl",
+        "--eval",
+        "tasks.jsonl",
+        "--reward",
+        "agent.py:varied",
+    ]
+    command += [
+        "--model",
+        practice_model,
+        "--steps",
+        "2",
+        "--lr",
+        "0.005",
+        "--store",
+        "s",
+        "--json",
+    ]
     done = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True)
 
     store = Store(tmp_path / "s")

@@ -23,6 +23,7 @@ _MAX_BATCH = 256
 
 class TorchEngine:
     name = "torch"
+    outages = 0
 
     def __init__(
         self, network: Network, vocabulary: Vocabulary, *, cache_gb: float, version: int = 0

@@ -48,6 +48,7 @@ class VllmEngine:
         self.server = server
         self.take_turns = take_turns
         self.context_limit = 0
+        self.outages = 0
         self.base_name = ""
         self._weights = weights
         self._end_tokens = end_tokens
@@ -176,6 +177,7 @@ class VllmEngine:
                 return True
             if self.server.is_healthy():
                 return False
+            self.outages += 1
             self._restarts += 1
             try:
                 if self._restarts > _RESTARTS_IN_A_ROW:

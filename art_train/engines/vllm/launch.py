@@ -11,6 +11,7 @@ from pathlib import Path
 
 from art_trace import ArtError
 from art_train.engines.vllm.memory import MemoryPlan
+from art_train.policy.request import MAX_STOPS
 
 ENTRY_POINT = "vllm.entrypoints.launchers.api_server.entry"
 """What `vllm serve` runs. Unlike that script, it works for any interpreter and any build."""
@@ -28,6 +29,7 @@ ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",  # Otherwise it probes an outside address to find its own.
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    "VLLM_MAX_STOP_STRINGS": str(MAX_STOPS),
     "VLLM_SERVER_DEV_MODE": "1",  # Has the routes for sleeping.
 }
 
@@ -43,10 +45,12 @@ class Launch:
     """None on a CPU."""
     cache_bytes: int
     extra: str
+    context: int | None = None
+    """None for as much of the model's context as the cache holds."""
 
     def command(self, port: int) -> list[str]:
         flags = ["--model", self.model, "--dtype", self.dtype, *EXACTNESS_FLAGS]
-        flags += ["--max-model-len", "auto"]  # As much of the model's context as the cache holds.
+        flags += ["--max-model-len", str(self.context or "auto")]
         flags += ["--disable-uvicorn-access-log"]
         if self.tokenizer is not None:
             flags += ["--tokenizer", str(self.tokenizer)]

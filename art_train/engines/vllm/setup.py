@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import asyncio
 import copy
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import torch
 
-from art_trace import ArtError
-from art_train.engines.contract import EngineFault, Generation, Sample
 from art_train.engines.vllm.engine import VllmEngine
+from art_train.engines.vllm.exactness import check_exactness
 from art_train.engines.vllm.launch import Launch
 from art_train.engines.vllm.memory import MemoryPlan, plan_memory
 from art_train.engines.vllm.server import ChildServer, Server
 from art_train.model.loaded import LoadedModel
+from art_train.model.loading import exact_context
 from art_train.settings import EngineSettings
 
 _GIGABYTE = 2**30
@@ -77,6 +75,7 @@ def vllm_engine(
                 memory=memory,
                 cache_bytes=int(settings.cache_gb * _GIGABYTE),
                 extra=settings.vllm_args or "",
+                context=exact_context(model.network.config),
             )
             server = ChildServer(launch, scratch)
         engine = VllmEngine(
@@ -90,7 +89,7 @@ def vllm_engine(
         )
         with closing(engine):
             engine.start()
-            _check_exactness(engine, model)
+            check_exactness(engine, model, compare_weights=settings.engine_url is not None)
             yield engine
 
 
@@ -130,31 +129,3 @@ def _make_room(
     if learner and not plan.take_turns:
         model.enter_device()
     return plan
-
-
-def _check_exactness(engine: VllmEngine, model: LoadedModel) -> None:
-    """A server with the wrong flags answers happily, with logprobs of another distribution."""
-    grammar = 'start: "the answer"'
-    request = Generation(
-        prompt=model.template.encode("Hi"), max_tokens=16, temperature=1, seed=0, grammar=grammar
-    )
-
-    async def sample() -> Sample:
-        return [sample async for sample in engine.generate(request)][-1]
-
-    try:
-        with ThreadPoolExecutor(1) as thread:  # The caller's thread may be running a loop.
-            reply = thread.submit(asyncio.run, sample()).result()
-    except EngineFault as fault:
-        problem = f"it cannot follow an llguidance grammar ({fault})"
-    else:
-        if reply.token_ids != [*model.template.encode("the answer"), model.template.end_token]:
-            problem = f"it does not serve {model.name} with llguidance and the same end token"
-        elif min(reply.logprobs) < -1e-3:
-            problem = "its logprobs come from before the grammar's mask"
-        else:
-            return
-    raise ArtError(
-        f"The vLLM server at {engine.server.url} would train wrongly: {problem}. "
-        "docs/gpus.md lists the flags that it needs."
-    )

@@ -1,15 +1,18 @@
 import asyncio
+import copy
 import random
 from contextlib import ExitStack, aclosing, closing
 
 import pytest
 import torch
+import transformers
 
 from art_trace import ArtError
 from art_train.engines.contract import EngineFault, Generation
 from art_train.engines.torch.engine import TorchEngine
 from art_train.learner.replies import SampledReply
 from art_train.learner.update import Learner
+from art_train.model.network import Network
 from tests.art_train import tiny
 
 GRAMMAR = 'start: "answer: " /[a-z ]{3,8}/ " the user and the assistant " /[0-9]{2}/'
@@ -180,3 +183,16 @@ def test_a_failed_pass_fails_its_requests_and_leaves_nothing_stale(start):
 def test_too_large_a_cache_names_the_flag_to_lower():
     with pytest.raises(ArtError, match=r"out of memory.*Lower --cache-gb"):
         TorchEngine(tiny.make_network(), tiny.vocabulary(), cache_gb=1e6)
+
+
+def test_longrope_is_held_to_the_length_at_which_its_positions_stay_put(start):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    config = transformers.Phi3Config(
+        **tiny.SIZES, rope_parameters=rope, original_max_position_embeddings=40
+    )
+    stock = transformers.Phi3ForCausalLM(config).eval()
+    engine = start(Network(copy.deepcopy(stock)))
+    assert engine.context_limit == 40
+    asked = requests(2, shared=29) + requests(2, shared=3)
+    assert_stock_agrees(stock, asked, tiny.sample_all(engine, asked))

@@ -8,6 +8,7 @@ import sys
 
 import psutil
 import pytest
+import transformers
 
 from art_train import cli
 from tests.art_train.conftest import VLLM_PYTHON
@@ -90,3 +91,12 @@ def test_a_server_that_cannot_start_says_why(practice_model, capfd):
     arguments = ["doctor", "--model", practice_model, "--vllm-python", VLLM_PYTHON]
     assert cli.main([*arguments, "--vllm-args=--no-such-flag"]) == 1
     assert "unrecognized arguments: --no-such-flag" in capfd.readouterr().out
+
+
+def test_a_server_with_other_weights_is_refused(practice_model, vllm_url, tmp_path, capfd):
+    other = transformers.AutoModelForCausalLM.from_pretrained(practice_model)
+    other.lm_head.weight.data.neg_()
+    other.save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(practice_model).save_pretrained(tmp_path)
+    assert cli.main(["doctor", "--model", str(tmp_path), "--engine-url", vllm_url]) == 1
+    assert "whose logprobs are not those of" in capfd.readouterr().out

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from art_trace import Call
+from art_trace.trainer_api import ProviderError
 from art_train.policy.request import read_request
 from art_train.replaying.tokens import with_tokens
 from tests.art_train.policy.models import (
@@ -161,3 +162,13 @@ def test_with_a_shipped_template_only_known_tools_become_calls():
     with pytest.raises(Ungrammatical):
         answer("qwen3_5_think", unknown, tool_choice="required")
     assert answer("qwen3_5_think", "Hm.\n</think>\n\nSunny.").reply["content"] == "Sunny."
+
+
+def test_template_options_reach_the_template_and_nothing_else():
+    call = answer("qwen3", "Sunny.", chat_template_kwargs={"enable_thinking": False})
+    template, vocabulary = template_and_vocabulary("qwen3")
+    assert vocabulary.to_bytes(call.prompt_token_ids).endswith(b"</think>\n\n")
+    hosted = Call(messages=QUESTION, tools=TOOLS, reply=call.reply, params=call.params)
+    assert with_tokens(hosted, template, 9999).prompt_token_ids == call.prompt_token_ids
+    with pytest.raises(ProviderError, match="cannot set 'chat_template'"):
+        answer("qwen3", "Sunny.", chat_template_kwargs={"chat_template": "other"})

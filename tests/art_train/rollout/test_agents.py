@@ -4,6 +4,7 @@ import pytest
 
 import art_train
 from art_trace import ArtError
+from tests.art_train.conftest import AGENT_PREAMBLE
 from tests.provider import Provider
 
 SHAPES = {
@@ -119,7 +120,19 @@ def test_a_policy_name_that_the_agent_never_uses_is_pointed_out(train, monkeypat
         pytest.raises(ArtError, match="called 'm', but --policy names 'x'"),
     ):
         monkeypatch.setenv("OPENAI_BASE_URL", provider.url)
-        train("def agent(q):\n    return ask()", policy="x", steps=3)
+        train("def agent(q):\n    return ask()", policy="x", steps=50)
+    assert len(provider.requests) == 4, "the provider is paid for one step at most"
+
+
+def test_an_evaluation_never_reports_the_providers_score_as_the_models(
+    write_agent, tiny_model, monkeypatch
+):
+    write_agent("def agent():\n    return ask()")
+    with Provider() as provider, pytest.raises(ArtError, match="no_policy_reply 1"):
+        monkeypatch.setenv("OPENAI_BASE_URL", provider.url)
+        art_train.evaluate(
+            "agent.py:agent", scenarios=[{}], reward="agent.py:varied", model=tiny_model, policy="x"
+        )
 
 
 def test_a_call_outside_any_rollout_never_reaches_the_provider(train, monkeypatch):
@@ -146,7 +159,7 @@ def test_the_agent_and_its_reward_share_one_import_of_any_file(project, tiny_mod
     (project / "package").mkdir()
     (project / "package" / "__init__.py").touch()
     (project / file).write_text(
-        "ran = []\ndef agent():\n    ran.append(1)\ndef score(t):\n    return len(ran)"
+        AGENT_PREAMBLE + "ran = []\ndef agent():\n    ran.append(ask())\nscore = lambda t: len(ran)"
     )
     result = art_train.evaluate(
         f"{file}:agent", scenarios=[{}], reward=f"{file}:score", model=tiny_model

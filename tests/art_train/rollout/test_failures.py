@@ -167,6 +167,18 @@ def test_an_engine_fault_is_not_held_against_the_model(train, store, first_gener
     assert verdicts(store)[0]["status"] == "discarded"
 
 
+def test_giving_up_on_an_engine_that_is_restarting_is_not_held_against_the_model(
+    train, store, first_generation, monkeypatch
+):
+    async def restart():
+        monkeypatch.setattr(TorchEngine, "outages", 1)
+        await asyncio.sleep(60)
+
+    first_generation(restart)
+    source = "client = openai.OpenAI(max_retries=0, timeout=3)\ndef agent(q):\n    return ask()"
+    assert train(source)["drops"] == {"engine_fault": 1}
+
+
 @pytest.mark.parametrize("trouble", [fault, lambda: asyncio.sleep(60)], ids=["fault", "timeout"])
 def test_after_the_sdk_resends_only_the_reply_it_received_trains(
     train, store, first_generation, trouble
@@ -202,7 +214,7 @@ def test_a_reward_that_is_no_number_is_an_error_naming_the_function_and_value(tr
         f"from math import nan\ndef agent(q):\n    return ask()\ndef grade(t):\n    return {value}"
     )
     with pytest.raises(ArtError) as raised:
-        train(source, reward="agent.py:grade", steps=3)
+        train(source, reward="agent.py:grade")
     assert f"function grade gave {value}" in str(raised.value)
 
 
@@ -240,11 +252,11 @@ def test_replies_that_the_grammar_forces_whole_train_nothing_and_say_so(train):
             ask(response_format={"type": "json_schema", "json_schema": schema})
             art.reward(time.time_ns() % 1009)
     """
-    result = train(source, reward=None)
-    assert (result["drops"], result["updates"]) == ({"all_tokens_forced": 4}, 0)
+    with pytest.raises(ArtError, match="all_tokens_forced 4"):
+        train(source, reward=None)
 
 
 def test_an_agent_that_is_simply_broken_stops_the_run_at_once(train, store):
-    with pytest.raises(ArtError, match=r"All 4 rollouts failed(?s:.*)NameError.*agent\.py:\d+"):
+    with pytest.raises(ArtError, match=r"None of 4 rollouts(?s:.*)NameError.*agent\.py:\d+"):
         train("def agent(q):\n    return typo", steps=50)
     assert len(store.trajectories()) == 4

@@ -50,3 +50,10 @@ def test_a_value_that_is_no_reward_is_an_error_and_loses_nothing(store, value, w
     with pytest.raises(ArtError, match=words):
         art_train.score(reward=grade)
     assert store.trajectories()[0].reward == 5
+
+
+def test_a_failure_does_not_leave_an_older_reward_to_compete_with_the_new_ones(store):
+    for reply, reward in [("garbage", 5), ("0.9", 90), ("junk", 7)]:
+        traces.add(store, "g", reply, reward)
+    art_train.score(reward=lambda t: float(t.output))
+    assert [t.reward for t in store.trajectories()] == [None, 0.9, None]

@@ -72,6 +72,6 @@ def test_what_is_dropped_leaves_the_baseline_too(odd_one, reason):
 
 
 def test_evaluation_counts_failures_as_zero_and_leaves_out_our_faults():
-    assert judge_for_evaluation(outcome(failure="timeout")).reward == 0
+    assert judge_for_evaluation(outcome(1, failure="agent_error")).reward == 0
     assert judge_for_evaluation(outcome(1, exclusion="engine_fault")).reward is None
     assert judge_for_evaluation(outcome()).dropped == "unscored"
