@@ -4,6 +4,8 @@ SEED ?= 0
 METHOD ?= sft
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
+# One thread for each process: torch's threads stall when they share cores.
+PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 INTEGRATIONS := .venv-integrations/installed integrations/node/node_modules
 export HF_HUB_DISABLE_TELEMETRY := 1
 
@@ -16,10 +18,10 @@ demo-replay: .venv/demo
 	$(BIN)/python examples/inbox/replay_demo.py --method $(METHOD) --seed $(SEED)
 
 test: .venv/dev
-	$(BIN)/python -m pytest -q
+	$(PARALLEL_PYTEST)
 
 test-slow: .venv/dev $(INTEGRATIONS)
-	$(BIN)/python -m pytest -q -m slow
+	$(PARALLEL_PYTEST) -m slow
 
 test-integrations: $(INTEGRATIONS)
 	.venv-integrations/bin/python -m pytest -q tests/integrations

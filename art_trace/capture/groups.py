@@ -19,7 +19,7 @@ class Arguments:
     identifying: dict[str, Any]
     """Those that say which task this is. A credential does not."""
     identify_the_task: bool
-    """False if one has no stable JSON form, so the first request has to stand in for it."""
+    """False if one has no stable JSON form or all are secret, so the first request stands in."""
 
     @classmethod
     def of(cls, arguments: dict[str, Any], secrets: Secrets) -> Arguments:
@@ -32,7 +32,7 @@ class Arguments:
             if snapshot.stable:
                 identifying[name] = stored[name]
             all_stable &= snapshot.stable
-        return cls(stored, identifying, all_stable)
+        return cls(stored, identifying, all_stable and bool(identifying or not arguments))
 
 
 def group_id(*parts: object) -> str:

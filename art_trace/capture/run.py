@@ -152,7 +152,8 @@ class Run:
             return None
         # A consumer that stops reading is no fault of the agent's, but leaves nothing to score.
         cut_short = isinstance(error, GeneratorExit)
-        scope.close(None if cut_short else error)
+        clean_exit = isinstance(error, SystemExit) and error.code in (0, None)
+        scope.close(None if cut_short or clean_exit else error)
         if cut_short or not scope.is_owner or scope.trajectory.status != "ok":
             return None
         if not (scope.made_calls or scope.reached_child_process):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from art_trace.capture.context import caller_id
 from art_trace.capture.groups import Arguments
-from art_trace.capture.notices import describe
+from art_trace.capture.notices import describe, warn_once
 from art_trace.capture.recorder import Recorder
 from art_trace.capture.snapshot import Snapshot
 from art_trace.otel.spans import Emitter, Handle, emitter
@@ -117,6 +117,12 @@ class Scope:
         self._stored_row = self.recorder.write_trajectory(row)
 
     def begin(self, exchange: Exchange) -> None:
+        if self.closed:
+            warn_once(
+                ("late call", self.trajectory.name),
+                f"a call began after {self.trajectory.name} had ended, and is stored with it. If a "
+                "task that it started serves later runs too, decorate what that task calls.",
+            )
         self.made_calls = True
         self._in_flight[exchange] = None
         if self.keeps_calls and not self.closed:

@@ -25,6 +25,8 @@ _HARMLESS = re.compile(
     r"|stop|eos|bos|pad|unk|sep|mask|special|start|end|first|last|next|page|per|max|min"
 )
 _PROVIDER_KEY = re.compile(r"sk-(?<![\w-]sk-)(?=[\w-]{0,60}\d)[\w-]{20,}", re.ASCII)
+# In JSON a key may follow an escape such as \n, which ends in a letter.
+_PROVIDER_KEY_IN_JSON = re.compile(r"sk-[\w-]{20}", re.ASCII)
 _ESCAPED_IN_JSON = re.compile(r'["\\]|[^ -~]')
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]{0,256}:)[^/\s@]{1,256}(?=@)")
 _URL_PARAMETER = re.compile(r"([?&]([\w-]{1,64})=)[^&#\s'\"]+")
@@ -90,7 +92,7 @@ class Secrets:
 
     def may_be_in(self, json_text: str) -> bool:
         found = (value in json_text or _ESCAPED_IN_JSON.search(value) for value in self._values)
-        return any(found) or _has_provider_key(json_text)
+        return any(found) or _PROVIDER_KEY_IN_JSON.search(json_text) is not None
 
     def scrub(self, text: str) -> str:
         for value in self._values:
@@ -103,10 +105,6 @@ class Secrets:
             text = _URL_PASSWORD.sub(rf"\g<1>{MASK}", text)
             text = _URL_PARAMETER.sub(lambda m: m[1] + MASK if secrecy(m[2]) else m[0], text)
         return self.scrub(text)
-
-
-def _has_provider_key(text: str) -> bool:
-    return "sk-" in text and _PROVIDER_KEY.search(text) is not None
 
 
 @lru_cache(maxsize=1)

@@ -69,6 +69,9 @@ class Snapshot:
         return converted
 
     def _remember(self, value: object) -> None:
+        if isinstance(value, dict):
+            # Its other members, such as a user's name or a region, may be ordinary words.
+            value = [v for v in value.values() if isinstance(v, str) and any(map(str.isdigit, v))]
         for item in value if isinstance(value, list) else [value]:
             if isinstance(item, str) and not item.startswith("<"):
                 self._secrets.add(item.removeprefix("Bearer "))

@@ -45,7 +45,12 @@ class Incoming:
     @property
     def is_retry(self) -> bool:
         """Whether the client's SDK says that it has sent this request before."""
-        return self.headers.get("x-stainless-retry-count", "").lstrip("0").isdecimal()
+        return self.retry_count > 0
+
+    @property
+    def retry_count(self) -> int:
+        count = self.headers.get("x-stainless-retry-count", "")
+        return int(count) if count.isdecimal() and len(count) < 9 else 0
 
     @property
     def model(self) -> str:

@@ -15,6 +15,7 @@ from art_trace.capture.recorder import Recorder
 from art_trace.otel.spans import Handle
 from art_trace.proxy import upkeep
 from art_trace.proxy.continuations import Continuations, Turn
+from art_trace.proxy.recent import Recent
 from art_trace.proxy.telemetry import Telemetry
 from art_trace.records import Call, Trajectory
 
@@ -25,6 +26,8 @@ MAX_OPEN_BYTES = 64 << 20
 
 _TRAJECTORY_BYTES = 2000
 _TURN_BYTES = 1200
+_CLOSED_BYTES = 16 << 20
+_ID_BYTES = 300
 _TURNS_REMEMBERED = 256
 
 
@@ -41,6 +44,9 @@ class Open:
     is_saved: bool = False
     is_closed: bool = False
     in_flight: int = 0
+    last_reply: tuple[str, str] | None = None
+    """The call id and response id of the latest delivered reply."""
+    last_error: str | None = None
     last_active: float = field(default_factory=time.time)
     turns: deque[Turn] | None = None
     span: Handle | None = None
@@ -57,6 +63,7 @@ class OpenTrajectories:
         self._store = store
         self._telemetry = telemetry
         self._open: OrderedDict[str, Open] = OrderedDict()
+        self._closed: Recent[str, bool] = Recent(_CLOSED_BYTES)
         self._bytes = 0
         self._unwritten: list[Open] = []
         self._has_closed_any = False
@@ -64,6 +71,10 @@ class OpenTrajectories:
 
     def get(self, trajectory_id: str) -> Open | None:
         return self._open.get(trajectory_id)
+
+    def was_closed(self, trajectory_id: str) -> bool:
+        """Lately, by this proxy."""
+        return bool(self._closed.get(trajectory_id))
 
     def touch(self, entry: Open) -> None:
         """Add it, or note that it is in use."""
@@ -86,6 +97,7 @@ class OpenTrajectories:
     def add_reply(self, entry: Open, call: Call, stored: Call | None) -> Turn | None:
         """`stored` is the same call without its credentials."""
         entry.trajectory.output = stored and (stored.reply or {}).get("content")
+        entry.last_reply = (call.id, call.response_id or "")
         if entry.is_named or entry.is_closed:
             return None
         turns = entry.turns = entry.turns or deque()
@@ -102,6 +114,10 @@ class OpenTrajectories:
         self._bytes -= entry.size
         for turn in entry.turns or ():
             self.continuations.forget(turn)
+        if entry.is_named:
+            self._closed.put(trajectory.id, True, _ID_BYTES)
+        if entry.last_reply is None and not (entry.is_held or entry.may_be_stored):
+            error = error or entry.last_error
         trajectory.status, trajectory.error = ("error" if error else "ok"), error
         trajectory.ended_at = entry.last_active
         self._telemetry.end(entry.span, trajectory, entry.recorder)

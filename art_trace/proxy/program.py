@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from art_trace.proxy.server import Routes, listening
 from art_trace.proxy.tracker import tracking
 from art_trace.records import Trajectory
 
+_HEADER = re.compile(r"""([\w-]{1,64}): *(?:(?:Bearer|Basic) +)?[^\s'"]+""")
 _FROM_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
 _PASSED_ON = (*_FROM_TERMINAL, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -74,13 +76,19 @@ def _is_in_foreground() -> bool:
     return False
 
 
+def _masked(header: re.Match[str]) -> str:
+    return f"{header[1]}: {MASK}" if secrecy(header[1]) else header[0]
+
+
 def _without_secrets(command: Sequence[str]) -> list[str]:
-    """Mask what follows `--api-key`, `--password=` or `TOKEN=`, and their like."""
+    """Mask what follows `--api-key`, `--password=`, `TOKEN=`, `Authorization:` and the like."""
     shown = []
     for before, argument in pairwise(["", *command]):
         name, equals, _ = argument.partition("=")
         if before.startswith("-") and "=" not in before and secrecy(before):
             shown.append(MASK)
         else:
-            shown.append(f"{name}={MASK}" if equals and secrecy(name) else argument)
+            shown.append(
+                f"{name}={MASK}" if equals and secrecy(name) else _HEADER.sub(_masked, argument)
+            )
     return shown

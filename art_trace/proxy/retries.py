@@ -18,6 +18,9 @@ class Attempt:
     recording: Recording
     claimed: Turn | None
     """The turn that it continues."""
+    retry_count: int
+    is_whole_chain: bool
+    """Whether it is a first try, or replaced one. If not, this proxy missed its client's start."""
     turn: Turn | None = None
     """The turn that its reply began."""
 
@@ -45,11 +48,14 @@ class Retries:
 
     def take_replaced(self, retry: Incoming) -> Attempt | None:
         alike = self._attempts.get(request_key(retry)) or []
-        settled = [attempt for attempt in alike if attempt.recording.settled]
-        failed = [attempt for attempt in settled if attempt.recording.call.status != "ok"]
+        earlier = [attempt for attempt in alike if attempt.retry_count < retry.retry_count]
+        failed = [a for a in earlier if a.recording.settled and a.recording.call.status != "ok"]
+        # After an outage many clients arrive as retries, and must not replace each other.
+        chained = [attempt for attempt in earlier if attempt.is_whole_chain]
+        settled = [attempt for attempt in chained if attempt.recording.settled]
         # A reply that was continued was certainly delivered.
         unused = [a for a in settled if a.turn is None or not a.turn.continuations]
-        in_flight = [attempt for attempt in alike if not attempt.recording.settled]
+        in_flight = [attempt for attempt in chained if not attempt.recording.settled]
         suspects = failed or (in_flight if len(in_flight) == 1 else unused)
         if not suspects:
             return None

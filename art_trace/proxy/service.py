@@ -15,6 +15,7 @@ from art_trace.proxy.server import Routes, listening, raise_file_limit
 from art_trace.proxy.telemetry import SpanInbox
 from art_trace.proxy.through_litellm import LiteLLM
 from art_trace.proxy.tracker import tracking
+from art_trace.store import folder
 
 DRAIN_SECONDS = 25.0
 """Inside the 30 seconds that Kubernetes allows between SIGTERM and SIGKILL."""
@@ -35,6 +36,8 @@ class ProxySettings:
 async def serve(settings: ProxySettings, on_ready: Callable[[str], None]) -> None:
     """Serve until SIGTERM or SIGINT, then drain. A second signal cuts the draining short."""
     raise_file_limit()
+    with suppress(OSError):  # So that readers find it empty, not missing. A call will warn.
+        folder.create(settings.store)
     async with AsyncExitStack() as stack:
         upstream: Upstream
         if settings.litellm:

@@ -86,6 +86,12 @@ class Tracker:
 
     def release(self, trajectory_id: str, error: str | None) -> None:
         if entry := self._open.get(trajectory_id):
+            if not entry.trajectory.group_id:  # The first call gives it one.
+                warn_once(
+                    "no call",
+                    "the program made no model call through the proxy. "
+                    "Does it read OPENAI_BASE_URL or ANTHROPIC_BASE_URL?",
+                )
             entry.last_active = time.time()
             self._open.close(entry, error)
 
@@ -101,7 +107,8 @@ class Tracker:
         previous = await self._history.restore(call)
         recorder = recorder_for(self._store, incoming)
 
-        joins, claimed = self._place(incoming, call, previous)
+        replaced = self._retries.take_replaced(incoming) if incoming.is_retry else None
+        joins, claimed = self._place(incoming, call, previous, replaced)
         entry = self._open.get(joins) or self._start(incoming.trajectory_id, call, recorder)
         trajectory = entry.trajectory
         if not trajectory.group_id or (group and group != trajectory.group_id):
@@ -114,16 +121,21 @@ class Tracker:
         self._open.touch(entry)
 
         recording = Recording(incoming, recorder, lambda _: self._end(entry, attempt, traceparent))
-        attempt = Attempt(recording, claimed)
+        attempt = Attempt(
+            recording,
+            claimed,
+            incoming.retry_count,
+            is_whole_chain=not incoming.is_retry or replaced is not None,
+        )
         self._retries.add(attempt)
         self._in_flight.add(recording)
         return recording
 
     def _place(
-        self, incoming: Incoming, call: Call, previous: Call | None
+        self, incoming: Incoming, call: Call, previous: Call | None, replaced: Attempt | None
     ) -> tuple[str, Turn | None]:
         """Return the id of the trajectory that the call joins, if any, and its turn before."""
-        if incoming.is_retry and (replaced := self._retries.take_replaced(incoming)):
+        if replaced is not None:
             self._supersede(replaced)
             # An attempt that was answered still holds its claim, which passes to the retry.
             if replaced.claimed is not None and replaced.turn is None:
@@ -154,7 +166,9 @@ class Tracker:
         entry = Open(trajectory, recorder, is_named=bool(named))
         if named:
             is_midway = any(message["role"] == "assistant" for message in call.messages)
-            entry.may_be_stored = is_midway or bool(_SHARED_ID.fullmatch(named))
+            entry.may_be_stored = (
+                is_midway or self._open.was_closed(named) or bool(_SHARED_ID.fullmatch(named))
+            )
         return entry
 
     def _end(self, entry: Open, attempt: Attempt, traceparent: str | None) -> None:
@@ -170,15 +184,17 @@ class Tracker:
         if call.status == "ok":
             self._history.remember(call)
             attempt.turn = self._open.add_reply(entry, call, stored)
-        elif attempt.claimed is not None:
-            self._open.continuations.release(attempt.claimed)
+        else:
+            entry.last_error = stored.error if stored else None
+            if attempt.claimed is not None:
+                self._open.continuations.release(attempt.claimed)
         self._open.touch(entry)
         self._retries.weigh(recording.request_key)
         self._telemetry.call(entry.span, stored, traceparent)
 
     async def reward(self, posted: rewards.PostedReward) -> str:
         try:
-            trajectory_id = posted.trajectory_id or await self._owner_of(posted.response_id)
+            trajectory_id = await self._scored_by(posted)
             reason = posted.reason and recorder_for(self._store).secrets.scrub(posted.reason)
             journal_for(self._store).append(
                 Reward(
@@ -197,7 +213,18 @@ class Tracker:
                 await self._open.write_closed()
         return trajectory_id
 
-    async def _owner_of(self, response_id: str) -> str:
+    async def _scored_by(self, posted: rewards.PostedReward) -> str:
+        entry, response_id = self._open.get(posted.trajectory_id), posted.response_id
+        if posted.trajectory_id:
+            call_id, response_id = entry.last_reply if entry and entry.last_reply else ("", "")
+            # A decorator takes a call into its own trajectory, which is then the one that is meant.
+            is_taken = (
+                await asyncio.to_thread(upkeep.is_hooked, self._store, call_id)
+                if response_id
+                else False
+            )
+            if not is_taken:
+                return posted.trajectory_id
         owner = await asyncio.to_thread(upkeep.owner_of_response, self._store, response_id)
         if owner is None:
             raise rewards.unknown_response(response_id)

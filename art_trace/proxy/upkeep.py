@@ -13,7 +13,7 @@ from art_trace.store.locks import StoreBusy
 from art_trace.store.lookup import find_response
 
 NAME = "proxy"
-"""The name of every trajectory that the proxy opens for itself."""
+"""The name of every trajectory that the proxy opens for itself. The store's views know it too."""
 
 _WAIT_SECONDS = 5.0
 _MAX_RESUMED = 10_000
@@ -68,18 +68,19 @@ def reconcile(store: Path, ending: list[Trajectory]) -> list[Trajectory]:
 
 def remove_emptied(store: Path) -> None:
     """Delete our closed trajectories whose every call a capture hook has taken into its own."""
-    from art_trace.store import access
+    from art_trace.store import access, content
 
     with access.reading(store, wait=_WAIT_SECONDS) as db:
         if not db.execute(f"SELECT 1 {_EMPTIED} LIMIT 1").fetchall():
             return
     with access.writing(store) as db:
         db.execute(f"DELETE {_EMPTIED}")
+        content.delete_unused(db)  # Our copy of a call lacks the hook's redaction.
 
 
 def owner_of_response(store: Path, response_id: str) -> str | None:
     """The trajectory of the latest call that got this response."""
-    call = find_response(store, response_id)
+    call = find_response(store, response_id, _WAIT_SECONDS)
     if call is None or not _others_segments(store):
         return call.trajectory_id if call else None
     # A capture hook may have written the same call, and only a fold settles whose it is.

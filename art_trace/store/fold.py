@@ -25,6 +25,12 @@ def fold(db: DuckDBPyConnection, store: Path) -> None:
     _load_segments(db, store)
     if dead := dead_writers(db, store):
         _load_segments(db, store)  # They may have ended properly since we last looked.
+        # The proxy's death is not the agent's failure, and the next proxy takes these up.
+        db.execute(
+            "UPDATE internal.trajectories SET status = 'ok' WHERE status = 'running'"
+            f" AND name = 'proxy' AND metadata LIKE '%\"joined_by\"%' AND writer {tables.AMONG}",
+            [tables.as_json(dead)],
+        )
         db.execute(
             "UPDATE internal.trajectories SET status = 'error', error = ?"
             f" WHERE status = 'running' AND writer {tables.AMONG}",

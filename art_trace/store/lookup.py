@@ -14,7 +14,7 @@ from art_trace.store.rows import call_from_row
 WAIT_SECONDS = 0.5
 
 
-def find_response(path: Path, response_id: str) -> Call | None:
+def find_response(path: Path, response_id: str, wait: float = WAIT_SECONDS) -> Call | None:
     """The latest call that got this response. Raises StoreError rather than wait long."""
     response_id = whole_characters(response_id)
     # The journal comes first, because a fold deletes a segment only once the database has it.
@@ -33,7 +33,7 @@ def find_response(path: Path, response_id: str) -> Call | None:
 
     from art_trace.store import access, load
 
-    with access.reading(path, wait=WAIT_SECONDS, up_to_date=False) as db:
+    with access.reading(path, wait=wait, up_to_date=False) as db:
         calls = load.calls(db, "response_id = ?", response_id)
     return calls[-1] if calls else None
 

@@ -72,6 +72,8 @@ class ReplyReader:
 
         if error := self._error or _error_in(body or {}):
             call.status, call.error = "error", error
+        elif call.finish_reason == "error":  # OpenRouter's way to fail after its 200.
+            call.status, call.error = "error", "the provider ended the reply with an error"
         elif self._is_whole(call, body):
             call.status, call.error = "ok", None
         elif at_end and not self._is_stream and call.reply is None and "status" not in (body or {}):

@@ -50,11 +50,9 @@ class Agents:
         self, assignments: Sequence[Assignment], on_done: Callable[[], object]
     ) -> tuple[list[Outcome], list[Outcome]]:
         """Return each assignment's outcome, and the attempts that had to be made again."""
-        policy = self.gateway.policy
-        assert policy is not None
-        outages = policy.outages
+        outages = self.gateway.outages
         outcomes, repeated = _wait(self._runner.run(assignments, on_done), self._loop)
-        if policy.outages > outages:
+        if self.gateway.outages > outages:
             # Waiting for the engine to come back can run out an agent's or an SDK's time.
             for outcome in outcomes:
                 if outcome.failure is not None:

@@ -46,6 +46,10 @@ class Gateway:
         finally:
             del self._ledgers[trajectory_id]
 
+    @property
+    def outages(self) -> int:
+        return 0 if self.policy is None else self.policy.outages
+
     def token_bytes(self, token: int) -> bytes:
         assert self.policy is not None
         return self.policy.token_bytes(token)

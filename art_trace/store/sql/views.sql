@@ -90,7 +90,13 @@ LEFT JOIN (
 CREATE OR REPLACE VIEW internal.settled_trajectories AS
 SELECT
     t.* REPLACE (
-        coalesce(v.status, t.status) AS status,
+        CASE
+            WHEN v.status IS NOT NULL THEN v.status
+            -- A reward closes a proxied conversation, whether or not the proxy heard of it.
+            WHEN t.status = 'running' AND r.reward IS NOT NULL
+                AND t.name = 'proxy' AND t.metadata LIKE '%"joined_by"%' THEN 'ok'
+            ELSE t.status
+        END AS status,
         CASE WHEN v.status IS NULL THEN t.error ELSE v.error END AS error
     ),
     r.reward

@@ -270,3 +270,10 @@ def test_configure_changes_only_what_it_is_given(tmp_path, store):
 def test_a_bad_option_is_named(function, name, value):
     with pytest.raises(art.ArtError, match=name):
         function(**{name: value})
+
+
+@pytest.mark.parametrize(("code", "status"), [(0, "ok"), (None, "ok"), (1, "error")])
+def test_a_main_function_that_exits(store, code, status):
+    with pytest.raises(SystemExit), art.trajectory(name="main"):
+        raise SystemExit(code)
+    assert store.trajectories()[0].status == status

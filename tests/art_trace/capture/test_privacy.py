@@ -153,3 +153,21 @@ def test_a_broken_redact_withholds_the_text(redact, provider, store, warned):
     [warning] = warned()
     assert "redact" in warning
     assert "Alice" not in warning
+
+
+def test_a_key_at_the_start_of_a_line_or_inside_a_credentials_argument(provider, store):
+    @art.trajectory
+    def agent(credentials):
+        ask(provider.url, "keys:\nsk-proj-abc123def456ghi789jkl012")
+        ask(provider.url, f"Log in as {credentials['user']} with {credentials['pass']}")
+
+    agent({"user": "administrator", "pass": "Zq81xk2Lm0PwAa"})
+    asked = [call.messages[0]["content"] for call in store.trajectories()[0].calls]
+    assert asked == ["keys:\n[secret]", "Log in as administrator with [secret]"]
+
+
+def test_where_every_argument_is_secret_the_prompt_decides_the_group(provider, store):
+    play = art.trajectory(lambda secret: ask(provider.url, f"Guess {secret}"))
+    for word in ("cat", "dog", "cat"):
+        play(word)
+    assert [len(group.trajectories) for group in store.groups()] == [2, 1]

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+import art_trace as art
 from art_trace.proxy import open_trajectories
 from tests.art_trace.proxy.support import (
     CHAT,
@@ -189,7 +190,49 @@ def test_a_reward_scores_and_closes(proxy, provider, store):
     proxy.chat(prefix="/t/early")
     assert proxy.chat([user("a"), first.message, user("more")]).trajectory != first.trajectory
     found = [(t.status, t.reward) for t in store.trajectories()]
-    assert found == [("ok", 1), ("ok", 0.5), ("ok", -1), ("running", 2), ("running", None)]
+    assert found == [("ok", 1), ("ok", 0.5), ("ok", -1), ("ok", 2), ("running", None)]
+
+
+def test_clients_that_all_arrive_as_retries_after_an_outage_stay_apart(proxy, store):
+    for count in "112132":
+        proxy.chat(headers={"x-stainless-retry-count": count})
+    assert statuses(store) == [["ok"]] * 6
+
+
+def test_a_reward_from_elsewhere_closes_too(proxy, store):
+    store.set_reward(proxy.chat().trajectory, 1)
+    assert [t.status for t in store.trajectories()] == ["ok"]
+
+
+def test_a_late_call_leaves_a_named_trajectory_in_its_group(proxy, store):
+    proxy.chat(prefix="/t/a", headers={"x-art-group": "G"})
+    for text in ("Summarise.", "Again."):
+        proxy.send("/t/a/v1/rewards", {"reward": 1})
+        proxy.chat([user(text)], prefix="/t/a")
+    assert [(t.group_id, len(t.calls)) for t in store.trajectories()] == [("G", 3)]
+
+
+def test_a_trajectory_whose_every_call_failed_is_an_error(provider, store):
+    half = {"message": assistant("Half"), "finish_reason": "error"}
+    provider.script += [
+        Answer(status=500, raw=b"down"),
+        Answer(raw=json.dumps({"choices": [half]}).encode()),
+    ]
+    with proxy_in_process(provider.url, store.path) as proxy:
+        for _ in range(3):
+            proxy.chat()
+    assert [t.status for t in store.trajectories()] == ["error", "error", "ok"]
+
+
+def test_a_reward_for_a_call_that_a_decorator_took_scores_the_decorators_trajectory(
+    provider, store, monkeypatch
+):
+    with proxy_command(store.path, "--upstream", provider.url) as proxy:
+        monkeypatch.setenv("ART_STORE", str(store.path))
+        with art.trajectory(name="mine"), openai.OpenAI(base_url=proxy.url, api_key="k") as client:
+            reply = client.chat.completions.with_raw_response.create(model="m", messages=HELLO)
+        proxy.send("/v1/rewards", {"trajectory_id": reply.headers["x-art-trajectory"], "reward": 1})
+    assert [(t.name, t.reward) for t in store.trajectories()] == [("mine", 1)]
 
 
 def test_bad_rewards_are_refused(proxy, store):

@@ -94,3 +94,23 @@ def test_ctrl_c_at_a_terminal_arrives_once(store):
     os.close(keyboard)
     os.close(terminal)
     assert process.returncode == signal.SIGUSR1
+
+
+def test_a_header_on_the_command_line_is_masked_and_a_run_without_calls_warns(store, provider):
+    script = ': -H "Authorization: Bearer gsk_A1b2C3d4E5f6" -H "Accept: text/plain"'
+    command = [
+        *COMMAND,
+        "run",
+        "--store",
+        store.path,
+        "--upstream",
+        provider.url,
+        "--",
+        "sh",
+        "-c",
+        script,
+    ]
+    done = subprocess.run(command, env=offline_environment(), capture_output=True, text=True)
+    assert "made no model call" in done.stderr
+    assert b"gsk_A1b2" not in stored_bytes(store)
+    assert "Accept: text/plain" in store.trajectories()[0].input["command"][2]
