@@ -95,8 +95,9 @@ def _read_config(path: str, command: Command) -> dict[str, Any]:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     command = COMMANDS[options.pop("subcommand")]
-    # Unwind on SIGTERM as on Ctrl-C, so that child processes are stopped.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Unwind on either, so that child processes are stopped. A script's `&` leaves SIGINT ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     try:
         if "config" in options:
             options = _read_config(options.pop("config"), command) | options

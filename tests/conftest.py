@@ -1,3 +1,7 @@
 import os
+import signal
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+# Started in a script's background, the tests and all their children would ignore Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
