@@ -49,6 +49,10 @@ class Seen:
     def json(self):
         return json.loads(self.body)
 
+    def __getstate__(self):
+        """Tests pass these between processes, which a closed socket cannot follow."""
+        return vars(self) | {"connection": None}
+
 
 def _pieces(text):
     return [text[start : start + 5] for start in range(0, len(text), 5)]
