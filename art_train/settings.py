@@ -166,6 +166,9 @@ class OnlineSettings(JudgeSettings, LearnerSettings, RolloutSettings):
     temperature: float = setting(
         1.0, "for training rollouts, whatever the agent asks", "T", kind=float, above=0
     )
+    max_staleness: int = count(
+        0, "keep rolling out during updates, and train replies up to N updates old", at_least=0
+    )
     patience: int = count(5, "stop after this many steps in a row that train nothing")
 
     def __post_init__(self) -> None:

@@ -34,6 +34,8 @@ class UpdateMetrics:
     grad_norm: float = 0.0
     tokens_before_sharing: int = 0
     tokens_after_sharing: int = 0
+    decided_tokens: int = 0
+    """The sampled tokens that have a gradient, over which the shares and means here are taken."""
     micro_batches: int = 0
     recomputed_batches: int = 0
     """Those that hold a call longer than the token budget."""
@@ -52,19 +54,25 @@ class Learner:
     ) -> None:
         self.token_budget = token_budget
         """Halved whenever an update runs out of memory."""
-        self._parameters = [p for p in network.model.parameters() if p.requires_grad]
-        self._starting_weights = [p.detach().clone() for p in self._parameters]
+        self.parameters = [p for p in network.model.parameters() if p.requires_grad]
+        self._starting_weights = [p.detach().clone() for p in self.parameters]
         self._network = network
         self._vocabulary = vocabulary
         self._objective = objective
         self._kl = kl
-        self._optimizer = torch.optim.AdamW(self._parameters, lr=lr, weight_decay=0.0, fused=True)
+        self._optimizer = torch.optim.AdamW(self.parameters, lr=lr, weight_decay=0.0, fused=True)
 
     def has_choices(self, reply: SampledReply) -> bool:
         """Whether the policy decided anything in the reply, or the grammar forced all of it."""
         return any(reply.logprobs or ()) or bool(Decisions.of(reply, self._vocabulary).offsets)
 
     def update(self, replies: Sequence[SampledReply]) -> UpdateMetrics:
+        metrics = self.accumulate(replies)
+        metrics.grad_norm = self.step()
+        return metrics
+
+    def accumulate(self, replies: Sequence[SampledReply]) -> UpdateMetrics:
+        """`backward`, with smaller micro-batches for as long as memory runs out."""
         while (metrics := self._backward_if_it_fits(replies)) is None:
             if self.token_budget <= _SMALLEST_BUDGET:
                 raise ArtError(
@@ -72,12 +80,15 @@ class Learner:
                     "Lower --cache-gb or --max-tokens, or choose a smaller --model."
                 )
             self.token_budget //= 2
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM)
+        return metrics
+
+    def step(self) -> float:
+        """Apply the gradients, and return their norm before clipping."""
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters, _MAX_GRADIENT_NORM)
         if not norm.isfinite():
             raise ArtError("The gradient is not finite, so the update was not made. Lower --lr.")
-        metrics.grad_norm = float(norm)
         self._optimizer.step()
-        return metrics
+        return float(norm)
 
     def backward(self, replies: Sequence[SampledReply]) -> UpdateMetrics:
         """Set the parameters' gradients to those of the mean loss over all sampled tokens."""
@@ -88,6 +99,7 @@ class Learner:
         decided = [decisions for decisions in everything if decisions.offsets]
         total_decisions = sum(len(decisions.offsets) for decisions in decided)
         metrics = UpdateMetrics(tokens_before_sharing=sum(len(d.path) for d in decided))
+        metrics.decided_tokens = total_decisions
         if self._objective in ("grpo", "gspo"):
             for d in everything:
                 forced = len(d.reply.token_ids) - len(d.offsets)
@@ -124,7 +136,7 @@ class Learner:
 
     def state(self) -> dict[str, Any]:
         return {
-            "weights": [parameter.detach() for parameter in self._parameters],
+            "weights": [parameter.detach() for parameter in self.parameters],
             "starting_weights": self._starting_weights,
             "optimizer": self._optimizer.state_dict()["state"],
         }
@@ -133,7 +145,7 @@ class Learner:
     def restore(self, state: dict[str, Any]) -> None:
         """Take up saved weights and moments; the learning rate stays this learner's."""
         saved = [*state["weights"], *state["starting_weights"]]
-        for tensor, value in zip([*self._parameters, *self._starting_weights], saved, strict=True):
+        for tensor, value in zip([*self.parameters, *self._starting_weights], saved, strict=True):
             tensor.copy_(value)
         self._optimizer.load_state_dict(
             self._optimizer.state_dict() | {"state": state["optimizer"]}
@@ -166,13 +178,13 @@ class Learner:
 
     @contextmanager
     def _as_it_started(self) -> Iterator[None]:
-        current = [parameter.data for parameter in self._parameters]
+        current = [parameter.data for parameter in self.parameters]
         try:
-            for parameter, weight in zip(self._parameters, self._starting_weights, strict=True):
+            for parameter, weight in zip(self.parameters, self._starting_weights, strict=True):
                 parameter.data = weight
             yield
         finally:
-            for parameter, weight in zip(self._parameters, current, strict=True):
+            for parameter, weight in zip(self.parameters, current, strict=True):
                 parameter.data = weight
 
 

@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,8 +51,19 @@ class Agents:
         self, assignments: Sequence[Assignment], on_done: Callable[[], object]
     ) -> tuple[list[Outcome], list[Outcome]]:
         """Return each assignment's outcome, and the attempts that had to be made again."""
+        return _wait(self._run(assignments, on_done), self._loop)
+
+    def start(
+        self, assignments: Sequence[Assignment], on_done: Callable[[], object]
+    ) -> Future[tuple[list[Outcome], list[Outcome]]]:
+        """`run`, without waiting. Several may be under way at once."""
+        return asyncio.run_coroutine_threadsafe(self._run(assignments, on_done), self._loop)
+
+    async def _run(
+        self, assignments: Sequence[Assignment], on_done: Callable[[], object]
+    ) -> tuple[list[Outcome], list[Outcome]]:
         outages = self.gateway.outages
-        outcomes, repeated = _wait(self._runner.run(assignments, on_done), self._loop)
+        outcomes, repeated = await self._runner.run(assignments, on_done)
         if self.gateway.outages > outages:
             # Waiting for the engine to come back can run out an agent's or an SDK's time.
             for outcome in outcomes:

@@ -68,7 +68,9 @@ class RolloutRunner:
             return outcome
 
         tasks = [asyncio.create_task(settle(assignment)) for assignment in assignments]
-        self._attempts = set(tasks)
+        self._attempts.update(tasks)
+        for task in tasks:
+            task.add_done_callback(self._attempts.discard)
         try:
             return await asyncio.gather(*tasks), repeated
         finally:
