@@ -48,20 +48,33 @@ def sampling_from(
     *,
     token_budget: int | None = None,
     version: int = 0,
+    overlap: bool = False,
 ) -> Iterator[Sampler]:
-    """`token_budget` is the learner's, if there is one, and `version` its updates so far."""
+    """`token_budget` is the learner's, if there is one, and `version` its updates so far.
+
+    With `overlap`, sampling goes on from the old weights during an update.
+    """
     console = Console()
     opened: AbstractContextManager[Engine]
     if uses_vllm(settings, model.network):
         if settings.engine_url is None:
             console.say("Starting vLLM, which takes a minute or two.")
         opened = vllm_engine(
-            model, settings, token_budget=token_budget, version=version, warn=console.warn
+            model,
+            settings,
+            token_budget=token_budget,
+            version=version,
+            overlap=overlap,
+            warn=console.warn,
         )
     else:
         opened = closing(
             TorchEngine(
-                model.network, model.vocabulary, cache_gb=settings.cache_gb, version=version
+                model.network,
+                model.vocabulary,
+                cache_gb=settings.cache_gb,
+                version=version,
+                overlap=overlap,
             )
         )
     with opened as engine:

@@ -54,7 +54,7 @@ class Learner:
     ) -> None:
         self.token_budget = token_budget
         """Halved whenever an update runs out of memory."""
-        self.parameters = [p for p in network.model.parameters() if p.requires_grad]
+        self.parameters = network.adapter_weights
         self._starting_weights = [p.detach().clone() for p in self.parameters]
         self._network = network
         self._vocabulary = vocabulary

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -84,6 +85,17 @@ class Network:
         finally:
             for layer in layers:
                 del layer.forward
+
+    @property
+    def adapter_weights(self) -> list[torch.nn.Parameter]:
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+
+    def twin(self) -> Network:
+        """A copy with its own adapter weights. The frozen ones are shared, so it costs little."""
+        frozen = [p for p in self.model.parameters() if not p.requires_grad]
+        shared = [*frozen, *self.model.buffers()]
+        shared += [m.quant_state for m in self.model.modules() if hasattr(m, "quant_state")]
+        return copy.deepcopy(self, {id(item): item for item in shared})
 
     def batch_of_one(self, tokens: Sequence[int] | Indices) -> Tensor:
         return torch.as_tensor(tokens, dtype=torch.long, device=self.device)[None]

@@ -21,13 +21,31 @@ from art_train.policy.vocabulary import Vocabulary
 _MAX_BATCH = 256
 
 
+class _Pause:
+    """Waits its turn among the requests: those before it finish, and those after it wait."""
+
+    def __init__(self) -> None:
+        self.reached = threading.Event()
+        self.over = threading.Event()
+
+
 class TorchEngine:
     name = "torch"
     outages = 0
 
     def __init__(
-        self, network: Network, vocabulary: Vocabulary, *, cache_gb: float, version: int = 0
+        self,
+        network: Network,
+        vocabulary: Vocabulary,
+        *,
+        cache_gb: float,
+        version: int = 0,
+        overlap: bool = False,
     ) -> None:
+        """With `overlap` it keeps a copy of the adapter, to sample from during an update."""
+        self._trained = network
+        if overlap:
+            network = network.twin()
         layout = network.cache_layout
         self.runner: Runner = (
             TreeRunner(network, layout, cache_gb) if layout else RowRunner(network)
@@ -37,11 +55,9 @@ class TorchEngine:
         self._network = network
         self._vocabulary = vocabulary
         self._policy_version = version
-        self._arrivals: SimpleQueue[Sequence | None] = SimpleQueue()
+        self._arrivals: SimpleQueue[Sequence | _Pause | None] = SimpleQueue()
         self._running: list[Sequence] = []
-        self._weights = threading.Lock()
-        self._unpaused = threading.Event()
-        self._unpaused.set()
+        self._closed = False
         self._thread = threading.Thread(target=self._serve, name="art-engine", daemon=True)
         self._thread.start()
 
@@ -70,42 +86,62 @@ class TorchEngine:
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        self._unpaused.clear()
-        try:
-            with self._weights:
-                # A reply must not mix versions, and cached keys belong to the old weights.
-                self._fail_running("the policy was updated during the reply")
+        if self._network is self._trained:
+            with self._between_versions():
                 yield
-                self._policy_version += 1
-        finally:
-            self._unpaused.set()
+            return
+        yield
+        with self._between_versions(), torch.no_grad():
+            weights = zip(self._network.adapter_weights, self._trained.adapter_weights, strict=True)
+            for ours, trained in weights:
+                ours.copy_(trained)
 
     def close(self) -> None:
+        self._closed = True
         self._arrivals.put(None)
         self._thread.join()
 
-    def _serve(self) -> None:
-        while True:
-            arrivals = self._take_arrivals()
-            self._unpaused.wait()
-            with self._weights, torch.no_grad():
-                self._running += filter(None, arrivals)
-                if None in arrivals:
-                    self._fail_running("the engine has stopped")
-                    return
-                try:
-                    for sequence in filter(None, arrivals):
-                        sequence.begin(self._policy_version)
-                    self._step()
-                except Exception as error:  # The requests fail; the engine goes on.
-                    self._fail_running(f"{type(error).__name__}: {error}")
+    @contextmanager
+    def _between_versions(self) -> Iterator[None]:
+        pause = _Pause()
+        try:
+            self._arrivals.put(pause)
+            pause.reached.wait()
+            yield
+            self._policy_version += 1
+        finally:
+            pause.over.set()
 
-    def _take_arrivals(self) -> list[Sequence | None]:
-        arrivals = [] if self._running else [self._arrivals.get()]
+    @torch.no_grad()
+    def _serve(self) -> None:
+        pause = None
+        while not self._closed:
+            try:
+                pause = pause or self._admit()
+                self._step()
+            except Exception as error:  # The requests fail; the engine goes on.
+                self._fail_running(f"{type(error).__name__}: {error}")
+            if pause is not None and not self._running:
+                self.runner.forget()  # Cached keys belong to the old weights.
+                pause.reached.set()
+                pause.over.wait()
+                pause = None
+        self._admit_nothing_more()
+
+    def _admit(self) -> _Pause | None:
+        """Start the requests that have arrived, up to a pause. Wait for one if there is no work."""
         with suppress(Empty):
-            while True:
-                arrivals.append(self._arrivals.get_nowait())
-        return arrivals
+            while isinstance(arrival := self._arrivals.get(block=not self._running), Sequence):
+                self._running.append(arrival)
+                arrival.begin(self._policy_version)
+            return arrival
+        return None
+
+    def _admit_nothing_more(self) -> None:
+        while not self._arrivals.empty():
+            if isinstance(arrival := self._arrivals.get(), Sequence):
+                self._running.append(arrival)
+        self._fail_running("the engine has stopped")
 
     def _step(self) -> None:
         self._retire()

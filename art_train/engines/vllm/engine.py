@@ -42,11 +42,13 @@ class VllmEngine:
         end_tokens: frozenset[int],
         scratch: Path,
         take_turns: bool,
+        overlap: bool = False,
         version: int,
         warn: Callable[[str], None],
     ) -> None:
         self.server = server
         self.take_turns = take_turns
+        self.overlap = overlap
         self.context_limit = 0
         self.outages = 0
         self.base_name = ""
@@ -98,17 +100,17 @@ class VllmEngine:
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        with self._state:
-            self._updating = True
-            # A straggler is bound to the old adapter's name, so at worst it fails.
-            self._state.wait_for(lambda: not self._open_requests, _DRAIN_SECONDS)
         try:
+            if self.take_turns or not self.overlap:
+                self._drain()
             if self.take_turns:
                 # Level 2 would discard the base weights.
                 self._control(lambda: self.server.post("/sleep?level=1"))
                 self._weights.enter_device()
             yield
-            old, self._adapter = self._adapter, self._save_adapter()
+            new = self._save_adapter()
+            self._drain()
+            old, self._adapter = self._adapter, new
             self._version += 1
             if self.take_turns:
                 self._weights.leave_device()
@@ -122,6 +124,13 @@ class VllmEngine:
         self._failure = ArtError("The engine has stopped.")
         self._unload(self._adapter)
         self.server.stop()
+
+    def _drain(self) -> None:
+        with self._state:
+            if not self._updating:
+                self._updating = True
+                # A straggler is bound to the old adapter's name, so at worst it fails.
+                self._state.wait_for(lambda: not self._open_requests, _DRAIN_SECONDS)
 
     def _admit(self) -> bool:
         with self._state:

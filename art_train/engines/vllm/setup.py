@@ -55,6 +55,7 @@ def vllm_engine(
     *,
     token_budget: int | None,
     version: int,
+    overlap: bool = False,
     warn: Callable[[str], None],
 ) -> Iterator[VllmEngine]:
     """`token_budget` is None where nothing will be trained."""
@@ -78,12 +79,18 @@ def vllm_engine(
                 context=exact_context(model.network.config),
             )
             server = ChildServer(launch, scratch)
+        if overlap and take_turns:
+            warn(
+                "vLLM and the learner do not fit on the GPU together, so during an update only "
+                "the agent's tools keep running. Its model calls wait."
+            )
         engine = VllmEngine(
             server,
             model,
             end_tokens=model.vocabulary.end_tokens,
             scratch=scratch,
             take_turns=take_turns,
+            overlap=overlap,
             version=version,
             warn=warn,
         )
