@@ -100,9 +100,9 @@ def _cut_replies(steps: Steps) -> str | None:
 
 
 def _logprob_gap(steps: Steps) -> str | None:
-    # Replay learns from another policy's samples, so there a gap is expected.
+    # Replay and overlap learn from another policy's samples, so there a gap is expected.
     online = [step for step in steps if "retokenized_share" not in step and "method" not in step]
-    gaps = _series(online, "logprob_gap_mean")[-_WINDOW:]
+    gaps = _series([s for s in online if not s.get("staleness")], "logprob_gap_mean")[-_WINDOW:]
     if not gaps or (gap := median(gaps)) <= _WIDE_GAP:
         return None
     return (

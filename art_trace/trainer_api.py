@@ -39,7 +39,11 @@ from art_trace.records import Verdict as Verdict
 from art_trace.records import new_id as new_id
 from art_trace.run_health import diagnose as diagnose
 from art_trace.store import folder as _folder
+from art_trace.store.inbox import Inbox as Inbox
 from art_trace.store.journal import journal_for as journal_for
+from art_trace.store.outbox import Outbox as Outbox
+from art_trace.store.parcel import BadParcel as BadParcel
+from art_trace.store.parcel import Parcel as Parcel
 from art_trace.wire.options import chat_options as chat_options
 
 create_store = _folder.create

@@ -58,6 +58,10 @@ def _update(store: Path, wait: float) -> None:
 
 @contextmanager
 def _updated(store: Path, wait: float) -> Iterator[DuckDBPyConnection]:
+    if folder.is_outbox(store):
+        raise folder.StoreError(
+            f"{store} is an outbox, whose records are on their way to another store. Read that one."
+        )
     if not (store / folder.DATABASE).exists():
         database.create(store)
     with _connect(store, wait, read_only=False) as db:

@@ -8,10 +8,26 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
 from art_trace.store.folder import StoreError
+
+
+class BackgroundFold:
+    def __init__(self, store: Path) -> None:
+        self._store = store
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        """Does nothing while the last one is still going."""
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = thread = threading.Thread(
+                target=run_fold_process, args=(self._store,), name="art-trace-fold", daemon=True
+            )
+            with suppress(RuntimeError):  # No thread to be had; a later fold catches up.
+                thread.start()
 
 
 def run_fold_process(store: Path) -> None:

@@ -21,6 +21,10 @@ _LOST_MESSAGE = '{"role":"system","content":"<lost to a damaged journal line>"}'
 LATEST_TIME = 253_402_300_799  # The end of the year 9999.
 
 
+class NewerJournal(StoreError):
+    """A later release wrote it."""
+
+
 def read_segment(segment: Path, content: Iterable[bytes]) -> Iterator[tuple[str, Row]]:
     """Yield (kind, row) for each whole record among a segment's lines."""
     writer = segment.stem.partition("-")[0]
@@ -45,7 +49,7 @@ def read_segment(segment: Path, content: Iterable[bytes]) -> Iterator[tuple[str,
 
 def _check_version(segment: Path, version: int) -> None:
     if version > lines.VERSION:
-        raise StoreError(
+        raise NewerJournal(
             f"{segment} has journal format {version}, and this art-trace reads up to "
             f"{lines.VERSION}. Upgrade it: pip install --upgrade art-trace"
         )

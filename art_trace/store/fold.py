@@ -23,6 +23,13 @@ _ROW_BYTES = 1000
 
 def fold(db: DuckDBPyConnection, store: Path) -> None:
     _load_segments(db, store)
+    if heard := writers.live_remote(store):
+        # Another host's silence is only a sign of death, and these have spoken since.
+        db.execute(
+            "UPDATE internal.trajectories SET status = 'running', error = NULL"
+            f" WHERE error = ? AND ended_at IS NULL AND writer {tables.AMONG}",
+            [DIED, tables.as_json(heard)],
+        )
     if dead := dead_writers(db, store):
         _load_segments(db, store)  # They may have ended properly since we last looked.
         # The proxy's death is not the agent's failure, and the next proxy takes these up.

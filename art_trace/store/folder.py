@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 from pathlib import Path
 
 from art_trace.errors import ArtError
@@ -14,9 +15,13 @@ WRITERS = "writers"
 LOCKS = "locks"
 SCRATCH = "scratch"
 SPANS = "spans"
+OUTBOX = "outbox"
+REFUSED = "refused"
 
 OPEN_SUFFIX = ".jsonl"
 SEALED_SUFFIX = ".sealed"
+
+_URL = re.compile(r"https?:/|[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
 class StoreError(ArtError):
@@ -25,7 +30,23 @@ class StoreError(ArtError):
 
 def locate(path: str | os.PathLike[str] | None) -> Path:
     chosen = path or os.environ.get("ART_STORE") or ".art-trace"
+    if is_url(chosen):
+        # Not quoted, since it may hold a password.
+        raise StoreError(
+            f"{'The store' if path else 'ART_STORE'} is a URL, which only @art.trajectory can "
+            "record to. Name a folder, with --store or Store(path), on the proxy's host."
+        )
     return Path(os.path.abspath(os.path.expanduser(chosen)))
+
+
+def is_url(store: str | os.PathLike[str]) -> bool:
+    """`Path` leaves only one of a URL's two slashes."""
+    return _URL.match(os.fspath(store)) is not None
+
+
+def is_outbox(store: Path) -> bool:
+    """Whether its journals are to be shipped, which folding them here would prevent."""
+    return (store / OUTBOX).is_file()
 
 
 def exists(store: Path) -> bool:

@@ -8,16 +8,23 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from art_trace.store import folder, writers
 from art_trace.store.encode import Encoder, Record
 from art_trace.store.locks import FileLock
+
+if TYPE_CHECKING:
+    from art_trace.store.background import BackgroundFold
 
 SEGMENT_BYTES = 16 << 20
 """A segment this large is closed, and folded in the background."""
 
 CROWDED_SEGMENTS = 200
 """So is what this many short-lived processes left behind."""
+
+OUTBOX_SEGMENT_BYTES = 4 << 20
+"""In an outbox each segment travels whole, as one request."""
 
 
 def journal_for(path: Path) -> Journal:
@@ -50,6 +57,7 @@ class Journal:
         self._size = 0
         self._largest_write = 0
         self._clock = 0
+        self._is_outbox = False
         self._start()
 
     def _start(self) -> None:
@@ -59,7 +67,7 @@ class Journal:
         self._writing = False
         self._interrupting: list[Record] = []
         self._encoder = Encoder()
-        self._folding: threading.Thread | None = None
+        self._folding: BackgroundFold | None = None
 
     def restart_in_child(self) -> None:
         """Leave the parent's files to the parent."""
@@ -111,7 +119,8 @@ class Journal:
             self._close_segment()
             raise
         # The next segment repeats the conversation, so one huge message must not fill each of them.
-        if self._size > max(SEGMENT_BYTES, 3 * self._largest_write):
+        full = max(SEGMENT_BYTES, 3 * self._largest_write)
+        if self._size > (OUTBOX_SEGMENT_BYTES if self._is_outbox else full):
             self._close_segment()
             self._fold_in_background()
 
@@ -132,6 +141,7 @@ class Journal:
 
     def _open_segment(self) -> int:
         folder.create(self._store)
+        self._is_outbox = folder.is_outbox(self._store)
         if self._presence is None or not (self._store / folder.WRITERS / self._writer).exists():
             if self._presence is not None:  # Someone deleted the store under us.
                 self._presence.close()
@@ -154,11 +164,8 @@ class Journal:
                 os.close(fd)
 
     def _fold_in_background(self) -> None:
-        from art_trace.store.background import run_fold_process
+        from art_trace.store.background import BackgroundFold
 
-        if self._folding is None or not self._folding.is_alive():
-            self._folding = threading.Thread(
-                target=run_fold_process, args=(self._store,), name="art-trace-fold", daemon=True
-            )
-            with suppress(RuntimeError):  # No thread to be had; a later fold catches up.
-                self._folding.start()
+        if not self._is_outbox:
+            self._folding = self._folding or BackgroundFold(self._store)
+            self._folding.start()

@@ -75,6 +75,7 @@ def test_a_wide_logprob_gap_matters_only_online_and_only_if_it_lasts():
     assert concern.kind == "logprob_gap" and "0.40" in concern.text
     assert kinds([step(), step(), step(logprob_gap_mean=0.4)]) == []
     assert kinds([step(logprob_gap=3.0)] * 3) == []
+    assert kinds([step(logprob_gap_mean=0.4, staleness=1.5)] * 3) == []
     assert kinds([step(logprob_gap_mean=0.4, method="grpo")] * 3) == []
 
 

@@ -90,7 +90,7 @@ def test_a_process_that_only_writes_has_its_journal_folded(store):
             journal.append(Call(messages=[{"content": os.urandom(500).hex()}]))
             written += 1
             if not journal._size:
-                journal._folding.join()
+                journal._folding._thread.join()
         print(written, "duckdb" in sys.modules)
     """
     written, imported_duckdb = run(store, code).split()
@@ -107,7 +107,7 @@ def test_what_many_short_lived_processes_left_is_folded_by_the_next(store):
                 os._exit(0)
             os.waitpid(child, 0)
         journal.append(Call())
-        journal._folding.join()
+        journal._folding._thread.join()
     """
     run(store, code)
     assert len(segments(store)) <= 1

@@ -1,0 +1,187 @@
+"""An outbox and an inbox, with nothing between them."""
+
+import json
+import os
+import pickle
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+
+from art_trace.records import Call, Step, Trajectory
+from art_trace.store import Store, StoreError, journal, writers
+from art_trace.store.encode import Encoder
+from art_trace.store.fold import DIED
+from art_trace.trainer_api import BadParcel, Inbox, Outbox, Parcel
+from tests.art_trace.store.support import append, column, exchange, run, running, save, segments
+
+SENDER, WRITER = "a" * 16, "1_" + "b" * 16
+
+
+@pytest.fixture
+def outbox(tmp_path):
+    return Outbox(tmp_path / "outbox")
+
+
+@pytest.fixture
+def local(outbox):
+    return Store(outbox.path)
+
+
+@pytest.fixture
+def inbox(store):
+    return Inbox(store.path)
+
+
+def deliver(outbox, inbox):
+    while parcels := outbox.pending():
+        for parcel in parcels:
+            inbox.accept(pickle.loads(pickle.dumps(parcel)))
+            outbox.acknowledge(parcel)
+
+
+def statuses(store):
+    return {trajectory.id: trajectory.status for trajectory in store.trajectories()}
+
+
+def age(folder, seconds):
+    for file in (folder / "writers").iterdir():
+        os.utime(file, (time.time() - seconds,) * 2)
+
+
+def parcel_of(*records):
+    encoder = Encoder()
+    for record in records:
+        encoder.add(record, 1)
+    return Parcel(SENDER, WRITER, 1, encoder.take())
+
+
+def test_parcels_may_come_twice_and_in_any_order(outbox, local, inbox, store):
+    first = exchange("same", prompt_token_ids=[1, 2], token_ids=[3], logprobs=[-0.5])
+    save(local, "t", first, status="running")
+    outbox.pending()
+    sent = save(local, "t", first, exchange("same"), output="done")
+    parcels = outbox.pending()
+    assert len(parcels) == 2 and parcels == outbox.pending()
+    for parcel in [*reversed(parcels), *parcels]:
+        inbox.accept(parcel)
+        assert store.trajectories() == [sent]
+        outbox.acknowledge(parcel)
+    assert outbox.pending() == [] and segments(local) == []
+
+
+def test_nothing_is_lost_between_a_writer_and_two_senders(outbox, local, inbox, store):
+    def write():
+        for number in range(300):
+            save(local, f"t{number}", exchange("same"))
+
+    def send():
+        while writer.is_alive():
+            deliver(Outbox(outbox.path), inbox)
+
+    writer, sender = threading.Thread(target=write), threading.Thread(target=send)
+    writer.start()
+    sender.start()
+    send()
+    sender.join()
+    deliver(outbox, inbox)
+    assert column(store, "SELECT count(*) FROM calls WHERE status = 'ok'") == [300]
+
+
+def test_a_trajectory_runs_until_its_process_dies(outbox, local, inbox, store):
+    with running(local, "journal.append(Trajectory(id='t'), Trajectory(id='u', status='ok'))"):
+        deliver(outbox, inbox)
+        assert statuses(store) == {"t": "running", "u": "ok"}
+    deliver(outbox, inbox)
+    assert column(store, "SELECT error FROM trajectories WHERE status = 'error'") == [DIED]
+    assert not [*(local.path / "writers").iterdir(), *(store.path / "writers").iterdir()]
+
+
+def test_half_a_line_of_a_killed_process_stays_behind(outbox, local, inbox, store):
+    run(local, "journal.append(Trajectory(id='t')); os.write(journal._fd, b'[\"call\",1')")
+    [parcel] = outbox.pending()
+    assert parcel.is_last and parcel.lines.endswith(b"]\n")
+    inbox.accept(parcel)
+    assert statuses(store) == {"t": "error"}
+
+
+@pytest.mark.parametrize("how", ["marked gone", "expired", "nobody listening"])
+def test_a_sender_that_was_given_up_on_can_come_back(outbox, local, inbox, store, how):
+    save(local, "t", status="running")
+    deliver(outbox, inbox)
+    age(store.path, 600)
+    inbox.mark_gone(SENDER)
+    inbox.expire(700)
+    assert statuses(store) == {"t": "running"}
+    if how == "marked gone":
+        inbox.mark_gone(outbox.sender)
+    elif how == "expired":
+        inbox.expire(500)
+    else:
+        age(store.path, writers.LEASE_SECONDS)
+    assert statuses(store) == {"t": "error"}
+    age(local.path, 60)
+    deliver(outbox, inbox)
+    assert [(t.status, t.error) for t in store.trajectories()] == [("running", None)]
+
+
+def test_an_outbox_is_never_folded(outbox, local, inbox, store, monkeypatch):
+    monkeypatch.setattr(journal, "OUTBOX_SEGMENT_BYTES", 10)
+    save(local, "t", exchange("one"))
+    save(local, "u", exchange("two"))
+    assert len(segments(local)) == 2
+    with pytest.raises(StoreError, match="is an outbox"):
+        local.trajectories()
+    deliver(outbox, inbox)
+    assert statuses(store) == {"t": "ok", "u": "ok"}
+    with pytest.raises(StoreError, match="folder of its own"):
+        Outbox(store.path)
+
+
+GOOD = parcel_of(Trajectory(id="t", status="ok"))
+
+
+@pytest.mark.parametrize(
+    "parcel",
+    [
+        replace(GOOD, sender="../" + SENDER),
+        replace(GOOD, writer=WRITER + "/../../x"),
+        replace(GOOD, writer=WRITER + "\n"),
+        replace(GOOD, number=10**300),
+        replace(GOOD, lines=b"\xff\0 not a journal\n"),
+        replace(GOOD, lines=GOOD.lines[:-5]),
+        parcel_of(Step(run="r", step=1, metrics={})),
+        parcel_of(Trajectory(status="fine")),
+        parcel_of(Trajectory(name="proxy", metadata=["joined_by"])),
+        parcel_of(Trajectory(metrics={"n": "many"})),
+        parcel_of(Trajectory(input=None)),
+        parcel_of(Call(messages=[5])),
+        parcel_of(Call(reply={"role": "assistant", "tool_calls": 5})),
+        parcel_of(Call(messages=[{"role": "user", "content": "x" * 100_000}] * 3000)),
+    ],
+)
+def test_what_capture_cannot_have_written_is_refused(inbox, parcel, tmp_path):
+    with pytest.raises(BadParcel):
+        inbox.accept(parcel)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_newer_format_is_refused_wherever_it_begins(inbox, store):
+    newer = GOOD.lines + json.dumps(["art-trace-journal", 2]).encode() + b"\n"
+    with pytest.raises(StoreError, match=r"format 2.*Upgrade") as raised:
+        inbox.accept(replace(GOOD, lines=newer))
+    assert not isinstance(raised.value, BadParcel)
+    assert store.trajectories() == []
+
+
+def test_a_damaged_line_costs_only_itself(inbox, store):
+    inbox.accept(replace(GOOD, lines=GOOD.lines + b'["call",\xff\n[]\n' + b"[" * 9999 + b"\n"))
+    assert statuses(store) == {"t": "ok"}
+
+
+def test_a_parcel_set_aside_can_be_read_where_it_is(outbox, local):
+    append(local, Step(run="r", step=1, metrics={}))
+    [parcel] = outbox.pending()
+    assert column(Store(outbox.set_aside(parcel)), "SELECT run FROM steps") == ["r"]
+    assert outbox.pending() == []
