@@ -62,6 +62,8 @@ def step_line(step: int, steps: int, metrics: Mapping[str, Any]) -> str:
         f"{metrics['seconds']:.1f}s",
         f"dropped: {counts(metrics['drops'])}",
     ]
+    if "staleness" in metrics:
+        parts.insert(4, f"staleness {metrics['staleness']:.1f}")
     if metrics["failures"]:
         parts.append(f"failed: {counts(metrics['failures'])}")
     if not metrics["trained_rollouts"]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import islice, takewhile
+from collections.abc import Sequence
+from contextlib import closing
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from art_trace import ArtError, Store
@@ -12,7 +13,7 @@ from art_train.console import Console, counts
 from art_train.evaluation import Evaluator, check_the_agent_runs, first_complaint
 from art_train.rollout.agents import reference, running_agents
 from art_train.runs.folder import RunPlan
-from art_train.scenarios import Scenario, load_scenarios, shuffled_forever
+from art_train.scenarios import load_scenarios
 from art_train.scoring.judge import Judge
 from art_train.scoring.verdicts import Judged
 from art_train.seeds import derive_seed
@@ -46,7 +47,9 @@ def run_online(settings: OnlineSettings) -> dict[str, Any]:
 
         # These bring in torch, which is slow, so the user's mistakes come first.
         from art_train.local_model import sampling_from
+        from art_train.online_groups import GroupMaker
         from art_train.online_step import Stepper
+        from art_train.online_supply import Ahead, InTurn
         from art_train.runs.session import open_run
 
         with (
@@ -54,8 +57,9 @@ def run_online(settings: OnlineSettings) -> dict[str, Any]:
             sampling_from(
                 session.model,
                 settings,
-                token_budget=settings.token_budget,
+                token_budget=session.learner.token_budget,
                 version=session.progress.updates,
+                overlap=settings.max_staleness > 0,
             ) as sampler,
         ):
             agents.gateway.policy = sampler.policy
@@ -68,10 +72,12 @@ def run_online(settings: OnlineSettings) -> dict[str, Any]:
                 console.say(f"eval before: {(before := evaluator.run(step=0))}")
                 progress.before = before.reward
 
-            order = shuffled_forever(scenarios, settings.seed)
-            order = islice(order, progress.step * settings.groups, None)
-            stepper = Stepper(settings, session, agents, sampler.engine, judge)
-            stopped = _train(stepper, order, evaluator)
+            maker = GroupMaker(settings, session, scenarios, judge)
+            supply = (Ahead if settings.max_staleness else InTurn)(settings, session, agents, maker)
+            with closing(supply):
+                stepper = Stepper(settings, session, sampler.engine, supply)
+                stopped = _train(stepper, evaluator)
+                stepper.finish()
             result = session.result() | {"stopped": stopped}
             if evaluator is not None:
                 _evaluate(stepper, evaluator, "eval after")
@@ -80,13 +86,13 @@ def run_online(settings: OnlineSettings) -> dict[str, Any]:
             return result
 
 
-def _train(stepper: Stepper, order: Iterator[Scenario], evaluator: Evaluator | None) -> str | None:
+def _train(stepper: Stepper, evaluator: Evaluator | None) -> str | None:
     """Take the remaining steps. Return the reason for stopping early, if there was one."""
     settings, session = stepper.settings, stepper.session
     first = session.progress.step + 1
     with session.console.bar("training", max(settings.steps - first + 1, 0), "step") as bar:
         for step in range(first, settings.steps + 1):
-            judged, metrics = stepper.take(step, list(islice(order, settings.groups)))
+            judged, metrics = stepper.take()
             if step == 1:
                 check_the_agent_runs(judged)
             session.commit(judged, metrics, settings.steps)

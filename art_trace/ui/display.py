@@ -16,6 +16,8 @@ MISSING = "\N{EN DASH}"
 _DROPS = {
     "equal_rewards": "Every rollout in the group got the same reward, so none was better.",
     "singleton_group": "It had no other rollout to be compared with.",
+    "stale": "Its group was sampled more than --max-staleness updates before its turn.",
+    "unused": "The run ended before its group's turn.",
     "unscored": "Nothing gave it a reward.",
     "discarded": "The agent called art.discard().",
     "engine_fault": "The engine or the proxy failed, which is not the model's doing.",

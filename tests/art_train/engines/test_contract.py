@@ -29,7 +29,7 @@ def rig(request, practice_model):
     model = load_model(practice_model, None, settings, lora_rank=8)
     learner = Learner(model.network, model.vocabulary, lr=0.002, token_budget=2048)
     with sampling_from(model, settings) as sampler:
-        yield SimpleNamespace(model=model, learner=learner, **vars(sampler))
+        yield SimpleNamespace(model=model, learner=learner, settings=settings, **vars(sampler))
 
 
 def one(rig, **options):
@@ -124,6 +124,20 @@ def test_a_request_during_an_update_waits_for_the_new_version(rig):
         assert not samples
     waiting.join()
     assert samples[0].policy_version == before + 1
+
+
+def test_with_overlap_a_request_during_an_update_gets_the_old_version(rig):
+    asked = requests(4, shared=150)
+    with sampling_from(rig.model, rig.settings, overlap=True) as sampler:
+        before = tiny.sample_all(sampler.engine, asked)
+        with sampler.engine.updating(), rig.engine.updating():
+            rig.learner.update(as_replies(asked, before))
+            during = tiny.sample_all(sampler.engine, asked)
+        after = tiny.sample_all(sampler.engine, asked)
+    assert [samples[0].policy_version for samples in (before, during, after)] == [0, 0, 1]
+    assert during[0].logprobs == pytest.approx(before[0].logprobs, abs=1e-3)
+    assert rig.learner.backward(as_replies(asked, during)).logprob_gap > 0.05
+    assert rig.learner.backward(as_replies(asked, after)).logprob_gap < 1e-3
 
 
 def test_an_abandoned_stream_leaves_the_engine_serving(rig):

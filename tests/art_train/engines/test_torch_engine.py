@@ -154,20 +154,32 @@ def test_each_version_is_served_by_its_own_weights(start):
     assert len(openings) == 4
 
 
-def test_a_reply_never_spans_an_update(start):
-    engine = start()
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_reply_under_way_at_an_update_ends_on_the_old_weights(overlap):
+    network = tiny.make_network()
+    (request,) = requests(1, max_tokens=300, grammar="start: /[a-z]{9999}/", stream=True)
 
-    async def interrupted():
-        (request,) = requests(1, max_tokens=900, grammar="start: /[a-z]{900}/", stream=True)
+    async def interrupted(engine):
         async with aclosing(engine.generate(request)) as samples:
             await anext(samples)
-            with engine.updating():
-                pass
-            async for _ in samples:
-                pass
+            with engine.updating(), torch.no_grad():
+                for weight in network.adapter_weights:
+                    weight.mul_(2)
+            return [sample async for sample in samples][-1]
 
-    with pytest.raises(EngineFault, match="updated"):
-        asyncio.run(interrupted())
+    with closing(TorchEngine(network, tiny.vocabulary(), cache_gb=0.01, overlap=overlap)) as engine:
+        (before,) = tiny.sample_all(engine, [request])
+        during = asyncio.run(interrupted(engine))
+        (after,) = tiny.sample_all(engine, [request])
+    assert (during.token_ids, during.policy_version) == (before.token_ids, 0)
+    assert during.logprobs == pytest.approx(before.logprobs, abs=1e-5)
+    assert after.policy_version == 1 and after.logprobs != pytest.approx(before.logprobs, abs=0.01)
+
+
+def test_the_copy_for_overlap_shares_all_but_the_adapter():
+    network = tiny.make_network()
+    pairs = zip(network.model.parameters(), network.twin().model.parameters(), strict=True)
+    assert all((ours is copied) != ours.requires_grad for ours, copied in pairs)
 
 
 def test_a_failed_pass_fails_its_requests_and_leaves_nothing_stale(start):
