@@ -9,9 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from art_train.learner.passes import States
 from art_train.learner.replies import SampledReply
-from art_train.learner.tree import PrefixTree
-from art_train.model.attention import TreeAttention
 from art_train.model.distribution import log_probabilities
 from art_train.model.network import Network
 from art_train.policy.vocabulary import Bitmask, Vocabulary
@@ -19,7 +18,7 @@ from art_train.policy.vocabulary import Bitmask, Vocabulary
 _LOGITS_AT_ONCE = 2**22
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Decisions:
     """The places in a reply where the policy had a choice. A forced token has no gradient."""
 
@@ -56,17 +55,17 @@ def _choices(reply: SampledReply, vocabulary: Vocabulary) -> Iterator[tuple[int,
             yield offset, choice
 
 
-def tree_logprobs(
-    network: Network, vocabulary: Vocabulary, tree: PrefixTree, replies: Sequence[SampledReply]
+def decision_logprobs(
+    network: Network, vocabulary: Vocabulary, states: States, decided: Sequence[Decisions]
 ) -> Tensor:
-    """Return the logprob of every decision of `replies`, which are the tree's members in order."""
+    """Return the logprob of every decision of the leaves' members, which index `decided`."""
     targets: list[_Target] = []
     known: dict[Hashable, int] = {}
     order = []
-    for reply, branch in zip(replies, tree.branches, strict=True):
-        # Masks are walked again here so that only one tree's worth is ever held.
+    for leaf, reply in ((leaf, decided[m].reply) for leaf in states.leaves for m in leaf.members):
+        # Masks are walked again here so that only one micro-batch's worth is ever held.
         for offset, allowed in _choices(reply, vocabulary):
-            node = int(branch.slots[len(reply.prompt) + offset - 1])
+            node = int(leaf.nodes[len(reply.prompt) + offset - 1])
             token = reply.token_ids[offset]
             key = (node, token, reply.temperature, reply.grammar, offset)
             if key not in known:
@@ -74,11 +73,7 @@ def tree_logprobs(
                 targets.append(_Target(node, token, reply.temperature, allowed))
             order.append(known[key])
 
-    if tree.is_one_row:
-        hidden = network.row(tree.tokens)
-    else:
-        hidden = network.tree(tree.tokens, TreeAttention(tree.branches, network.device))
-    hidden = hidden[[target.node for target in targets]]
+    hidden = states.hidden[states.rows[[target.node for target in targets]].tolist()]
     size = max(1, _LOGITS_AT_ONCE // network.vocab_size)
     chunks = [
         _chunk_logprobs(network, chunk, targets[index * size : (index + 1) * size])

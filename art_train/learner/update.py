@@ -1,4 +1,4 @@
-"""One update: gradients accumulated over prefix trees, then one optimizer step."""
+"""One update: gradients accumulated over a prefix tree, then one optimizer step."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from art_trace import ArtError
-from art_train.learner.logprobs import Decisions, tree_logprobs
+from art_train.learner.budget import default_token_budget
+from art_train.learner.logprobs import Decisions, decision_logprobs
 from art_train.learner.loss import OBJECTIVES, Terms, kl_divergence
+from art_train.learner.passes import Passes
 from art_train.learner.replies import SampledReply
-from art_train.learner.tree import PrefixTree, prefix_trees
+from art_train.learner.tree import PrefixTree
 from art_train.model.loading import is_out_of_memory
 from art_train.model.network import Network
 from art_train.policy.vocabulary import Vocabulary
@@ -38,7 +40,7 @@ class UpdateMetrics:
     """The sampled tokens that have a gradient, over which the shares and means here are taken."""
     micro_batches: int = 0
     recomputed_batches: int = 0
-    """Those that hold a call longer than the token budget."""
+    """The passes that ran twice, because the token budget had no room for their activations."""
 
 
 class Learner:
@@ -48,11 +50,11 @@ class Learner:
         vocabulary: Vocabulary,
         *,
         lr: float,
-        token_budget: int,
+        token_budget: int | None,
         objective: str = "grpo",
         kl: float = 0.0,
     ) -> None:
-        self.token_budget = token_budget
+        self.token_budget = token_budget or default_token_budget(network)
         """Halved whenever an update runs out of memory."""
         self.parameters = network.adapter_weights
         self._starting_weights = [p.detach().clone() for p in self.parameters]
@@ -105,14 +107,14 @@ class Learner:
                 forced = len(d.reply.token_ids) - len(d.offsets)
                 metrics.loss -= d.reply.advantage * forced / total_tokens
 
-        for tree, members in self._trees(decided):
-            reference = self._reference_logprobs(tree, members)
-            over_budget = tree.size > self.token_budget
-            with self._network.recomputing() if over_budget else nullcontext():
-                terms = _terms(members, self._logprobs(tree, members), reference)
+        references, passes = self._reference_logprobs(decided), self._passes(decided)
+        for members, logprobs in self._logprobs(passes, decided):
+            current = logprobs.detach().split([len(d.offsets) for d in members])
+            reference = torch.cat(list(map(references.get, members, current)))
+            terms = _terms(members, logprobs, reference)
             losses, clipped = OBJECTIVES[self._objective](terms)
             loss = losses.sum() / total_tokens
-            if self._kl and reference is not None:
+            if self._kl:
                 divergence = kl_divergence(terms.logprobs, reference).sum() / total_tokens
                 loss = loss + self._kl * divergence
                 metrics.kl = (metrics.kl or 0.0) + divergence.item()
@@ -123,16 +125,16 @@ class Learner:
             metrics.clipped_share += clipped.sum().item() / total_decisions
             metrics.logprob_gap = max(metrics.logprob_gap, gaps.max().item())
             metrics.logprob_gap_mean += gaps.sum().item() / total_decisions
-            metrics.tokens_after_sharing += tree.size
             metrics.micro_batches += 1
-            metrics.recomputed_batches += over_budget
+        metrics.tokens_after_sharing, metrics.recomputed_batches = passes.tokens, passes.recomputed
         return metrics
 
     @torch.no_grad()
     def surprise(self, replies: Sequence[SampledReply]) -> float:
         """The sum of the negative logprobs of the replies' tokens."""
         decided = [d for r in replies if (d := Decisions.of(r, self._vocabulary)).offsets]
-        return -sum(self._logprobs(*batch).sum().item() for batch in self._trees(decided))
+        batches = self._logprobs(self._passes(decided), decided)
+        return -sum(logprobs.sum().item() for _, logprobs in batches)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -160,21 +162,28 @@ class Learner:
                 raise
             return None
 
-    def _trees(self, decided: list[Decisions]) -> Iterator[tuple[PrefixTree, list[Decisions]]]:
-        fork = self._network.cache_layout is not None
-        for tree in prefix_trees([d.path for d in decided], self.token_budget, fork=fork):
-            yield tree, [decided[member] for member in tree.members]
+    def _passes(self, decided: list[Decisions]) -> Passes:
+        return Passes(self._network, PrefixTree.of([d.path for d in decided]), self.token_budget)
 
-    def _logprobs(self, tree: PrefixTree, members: list[Decisions]) -> Tensor:
-        return tree_logprobs(self._network, self._vocabulary, tree, [d.reply for d in members])
+    def _logprobs(
+        self, passes: Passes, decided: list[Decisions]
+    ) -> Iterator[tuple[list[Decisions], Tensor]]:
+        """Yield each micro-batch's replies, and the logprobs of their decisions."""
+        for states in passes.run():
+            members = [decided[member] for leaf in states.leaves for member in leaf.members]
+            yield members, decision_logprobs(self._network, self._vocabulary, states, decided)
 
-    def _reference_logprobs(self, tree: PrefixTree, members: list[Decisions]) -> Tensor | None:
+    @torch.no_grad()
+    def _reference_logprobs(self, decided: list[Decisions]) -> dict[Decisions, Tensor]:
         """The starting policy's logprobs, where KL or a missing denominator calls for them."""
-        unrecorded = any(decisions.reply.logprobs is None for decisions in members)
-        if not self._kl and (self._objective == "sft" or not unrecorded):
-            return None
-        with torch.no_grad(), self._as_it_started():
-            return self._logprobs(tree, members)
+        if not self._kl:
+            decided = [d for d in decided if d.reply.logprobs is None and self._objective != "sft"]
+        references: dict[Decisions, Tensor] = {}
+        with self._as_it_started() if decided else nullcontext():
+            for members, logprobs in self._logprobs(self._passes(decided), decided):
+                pieces = logprobs.split([len(d.offsets) for d in members])
+                references.update(zip(members, pieces, strict=True))
+        return references
 
     @contextmanager
     def _as_it_started(self) -> Iterator[None]:
@@ -188,7 +197,7 @@ class Learner:
                 parameter.data = weight
 
 
-def _terms(members: list[Decisions], logprobs: Tensor, reference: Tensor | None) -> Terms:
+def _terms(members: list[Decisions], logprobs: Tensor, reference: Tensor) -> Terms:
     rows = [
         (torch.nan if d.reply.logprobs is None else d.reply.logprobs[i], d.reply.advantage, index)
         for index, d in enumerate(members)
@@ -196,5 +205,5 @@ def _terms(members: list[Decisions], logprobs: Tensor, reference: Tensor | None)
     ]
     recorded, advantages, replies = logprobs.new_tensor(rows).unbind(dim=1)
     stand_in = recorded.isnan()
-    sampler = torch.where(stand_in, logprobs.detach() if reference is None else reference, recorded)
+    sampler = torch.where(stand_in, reference, recorded)
     return Terms(logprobs, sampler, advantages, replies.long(), stand_in)

@@ -18,13 +18,12 @@ from art_train.engines.vllm.exactness import check_exactness
 from art_train.engines.vllm.launch import Launch
 from art_train.engines.vllm.memory import MemoryPlan, plan_memory
 from art_train.engines.vllm.server import ChildServer, Server
+from art_train.learner.budget import bytes_per_token
 from art_train.model.loaded import LoadedModel
 from art_train.model.loading import exact_context
 from art_train.settings import EngineSettings
 
 _GIGABYTE = 2**30
-_ACTIVATIONS_PER_UNIT = 48
-"""Numbers kept for the backward pass, for each token, layer and unit of hidden size."""
 _COPIES_OF_THE_ADAPTER = 5
 """Weights, starting weights, gradients and AdamW's two moments."""
 
@@ -119,10 +118,9 @@ def _make_room(
         return None
     learner = 0
     if token_budget is not None:
-        units = token_budget * network.config.num_hidden_layers * network.config.hidden_size
         adapter = sum(p.nbytes for p in network.model.parameters() if p.requires_grad)
         learner = network.model.get_memory_footprint() + _COPIES_OF_THE_ADAPTER * adapter
-        learner += units * _ACTIVATIONS_PER_UNIT * network.dtype.itemsize + _GIGABYTE
+        learner += token_budget * bytes_per_token(network) + _GIGABYTE
     model.leave_device()
     free, total = torch.cuda.mem_get_info(network.device)
     plan = plan_memory(

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from art_train.learner import tree
+from art_train.learner import plan
 from art_train.learner.replies import SampledReply
 from art_train.learner.update import Learner
 from tests.art_train import tiny
@@ -110,12 +110,14 @@ def test_prompts_that_span_several_attention_blocks(kind):
 
 def test_calls_over_the_budget_are_recomputed_and_still_share_their_prefix():
     metrics = assert_agrees("llama", long_calls(), [100])
-    assert metrics.recomputed_batches == metrics.micro_batches == 2
+    assert metrics.recomputed_batches and metrics.micro_batches > 1
+    assert metrics.tokens_after_sharing == 450 + 30 + 210 + 6 * 19
 
 
 def test_very_long_paths_become_plain_rows(monkeypatch):
-    monkeypatch.setattr(tree, "MAX_FORKED_PATH", 600)
-    assert assert_agrees("llama", long_calls(), [10_000]).micro_batches == 4
+    monkeypatch.setattr(plan, "MAX_FORKED_PATH", 600)
+    metrics = assert_agrees("llama", long_calls(), [10_000])
+    assert metrics.tokens_after_sharing == 3 * (660 + 19) + 480 + 3 * 19
 
 
 @pytest.mark.parametrize("kind", [*tiny.TREE_MODELS, *tiny.ROW_MODELS])

@@ -1,10 +1,15 @@
+from collections import Counter
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from art_train.learner.tree import prefix_trees
+from art_train.learner import plan as planning
+from art_train.learner.plan import Batch, Close, Row, Stem, plan
+from art_train.learner.tree import PrefixTree
 
 paths = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=20)
-quick = settings(max_examples=200, derandomize=True, deadline=None, database=None)
+quick = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 
 
 def prefixes(members):
@@ -12,20 +17,64 @@ def prefixes(members):
 
 
 @quick
-@given(paths, st.integers(1, 40), st.booleans())
-def test_every_path_is_in_one_tree_and_no_token_is_there_twice(paths, budget, fork):
-    trees = list(prefix_trees(paths, budget, fork=fork))
-    assert sorted(member for tree in trees for member in tree.members) == list(range(len(paths)))
-    for tree in trees:
-        members = [paths[member] for member in tree.members]
-        assert [tree.tokens[branch.slots].tolist() for branch in tree.branches] == members
-        assert tree.size == len(tree.tokens) == len(prefixes(members))
-        longest = max(map(len, members))
-        assert tree.size <= (budget if longest <= budget else longest + budget)
-        assert fork or tree.size == longest
+@given(paths)
+def test_every_path_is_on_one_leaf_and_no_token_is_there_twice(paths):
+    tree = PrefixTree.of(paths)
+    assert len(tree.tokens) == len(prefixes(paths))
+    assert sorted(m for leaf in tree.leaves for m in leaf.members) == list(range(len(paths)))
+    for leaf in tree.leaves:
+        for member in leaf.members:
+            assert tree.tokens[leaf.nodes[: len(paths[member])]].tolist() == paths[member]
+
+
+@quick
+@given(paths, st.integers(1, 40), st.integers(1, 40), st.sampled_from([6, 99]))
+def test_a_plan_computes_each_node_once_and_stays_in_the_budget(paths, budget, size, longest):
+    tree, opened, computed, finished = PrefixTree.of(paths), [], Counter(), []
+
+    def run(branches, keeps_activations=True):
+        known = {node for stem in opened for node in stem.nodes}
+        new = [node for slots, first_new in branches for node in slots[first_new:]]
+        assert new and {node for slots, _ in branches for node in slots} <= known | set(new)
+        held = sum(len(stem.nodes) for stem in opened if stem.held)
+        assert not keeps_activations or held + len(new) <= budget
+        return new
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planning, "MAX_FORKED_PATH", longest)
+        moves = list(plan(tree.leaves, budget, size, fork=True))
+    for move in moves:
+        if isinstance(move, Stem):
+            computed.update(run([move.branch], move.held))
+            opened.append(move)
+        elif isinstance(move, Close):
+            opened.remove(move.stem)
+            run([move.stem.branch])
+            assert not any(move.stem.nodes[0] in other.branch.slots for other in opened)
+        elif isinstance(move, Batch):
+            computed.update(run(move.branches))
+            finished += [member for leaf in move.leaves for member in leaf.members]
+        else:
+            assert len(move.leaf.nodes) > longest
+            finished += move.leaf.members
+    assert not opened and set(computed.values()) <= {1}
+    assert sorted(finished) == list(range(len(paths)))
 
 
 @quick
 @given(paths)
-def test_what_fits_the_budget_is_one_tree(paths):
-    assert len(list(prefix_trees(paths, len(prefixes(paths))))) == 1
+def test_what_fits_the_budget_is_one_pass_and_without_forks_all_are_rows(paths):
+    tree = PrefixTree.of(paths)
+    size = len(tree.tokens)
+    assert [type(move) for move in plan(tree.leaves, size, size, fork=True)] == [Batch]
+    assert {type(move) for move in plan(tree.leaves, size, size, fork=False)} == {Row}
+
+
+def test_a_prefix_that_fits_the_budget_is_held_for_all_its_micro_batches():
+    system = list(range(2000))
+    tree = PrefixTree.of(
+        [system + [group] * 30 + [n] * 70 for group in (0, 1) for n in range(2, 99)]
+    )
+    moves = list(plan(tree.leaves, 3072, 512, fork=True))
+    assert sum(isinstance(move, Batch) for move in moves) > 20
+    assert all(move.held for move in moves if isinstance(move, Stem))
