@@ -11,9 +11,8 @@ from art_trace.capture.cleaning import drop_tokens, edit_call, edit_text, withou
 from art_trace.capture.context import untraced
 from art_trace.capture.notices import describe, warn_once
 from art_trace.capture.secrets import Secrets
-from art_trace.capture.settings import Redact, settings
+from art_trace.capture.settings import Redact, recording_folder, settings
 from art_trace.records import Call, Reward, Trajectory
-from art_trace.store import Store
 from art_trace.store.journal import journal_for
 
 R = TypeVar("R", Call, Trajectory, Reward)
@@ -30,12 +29,11 @@ class Recorder:
 
     @classmethod
     def from_settings(cls) -> Recorder:
-        store = settings.store if settings.route is None else settings.route.store
-        recorder = cls(store, settings.redact, Secrets())
+        recorder = cls(None, settings.redact, Secrets())
         try:
             recorder.secrets.add_environment()
             # Fixed now, so that an agent which changes folder keeps its trajectory in one store.
-            recorder.store = store or Store().path
+            recorder.store = recording_folder()
         except Exception as error:
             recorder._warn(error)
         return recorder

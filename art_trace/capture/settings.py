@@ -5,10 +5,13 @@ from __future__ import annotations
 import enum
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from art_trace.errors import ArtError
+from art_trace.remote.address import Address, parse_address
+from art_trace.store import folder
 
 Redact = Callable[[str], str]
 
@@ -27,7 +30,7 @@ class Route:
 
 @dataclass(slots=True)
 class Settings:
-    store: Path | None = None
+    store: Path | Address | None = None
     redact: Redact | None = None
     sample: float = 1.0
     route: Route | None = None
@@ -48,12 +51,13 @@ def configure(
 ) -> None:
     """Set up capture for trajectories that open from now on. None restores an option's default.
 
-    store: the store's folder. The default is $ART_STORE, else ./.art-trace.
+    store: the store's folder, or the URL of an art-trace proxy that keeps it. The default is
+        $ART_STORE, else ./.art-trace.
     redact: maps each piece of text to what may be stored.
     sample: the share of trajectories to record, from 0 to 1.
     """
     if not (isinstance(store, str | os.PathLike | _Keep) or store is None):
-        raise ArtError(f"store must be the path of a folder, not {store!r}")
+        raise ArtError(f"store must be the path of a folder or a proxy's URL, not {store!r}")
     if not (isinstance(redact, _Keep) or redact is None or callable(redact)):
         raise ArtError(f"redact must be a function from text to text, not {redact!r}")
     is_share = isinstance(sample, int | float) and 0 <= sample <= 1
@@ -61,11 +65,36 @@ def configure(
         raise ArtError(f"sample must be a number from 0 to 1, not {sample!r}")
 
     if not isinstance(store, _Keep):
-        settings.store = None if store is None else Path(store).expanduser().absolute()
+        settings.store = None if store is None else _place(store)
+        if isinstance(settings.store, Address):
+            # Shipping starts now, for what earlier processes left and a pool's workers will leave.
+            with suppress(ArtError):  # The first trajectory warns of it.
+                recording_folder()
     if not isinstance(redact, _Keep):
         settings.redact = redact
     if not isinstance(sample, _Keep):
         settings.sample = 1.0 if sample is None else float(sample)
+
+
+def _place(store: str | os.PathLike[str]) -> Path | Address:
+    if folder.is_url(store):
+        return parse_address(os.fspath(store))
+    return Path(store).expanduser().absolute()
+
+
+def recording_folder() -> Path:
+    """Where a trajectory that opens now is written: a store, or the outbox for a remote one."""
+    if settings.route is not None:
+        return settings.route.store
+    store = settings.store
+    if store is None:
+        named = os.environ.get("ART_STORE", "")
+        store = parse_address(named) if folder.is_url(named) else folder.locate(named)
+    if isinstance(store, Path):
+        return store
+    from art_trace.remote.shipper import outbox_for
+
+    return outbox_for(store)
 
 
 def should_record(trajectory_id: str) -> bool:

@@ -23,7 +23,11 @@ def register(commands: Commands) -> None:
         reports=False,
     )
     add = parser.add_argument
-    add("--upstream", metavar="URL", help="the provider, as an OpenAI client takes it: .../v1")
+    add(
+        "--upstream",
+        metavar="URL",
+        help="the provider, as an OpenAI client takes it: .../v1 (without one, it only collects)",
+    )
     add("--litellm", action="store_true", help="call through LiteLLM, which goes by model name")
     add("--port", metavar="N", type=int, default=8800, help="0 picks a free one (default: 8800)")
     add("--host", default="127.0.0.1", help="any but loopback needs --token (default: 127.0.0.1)")
@@ -40,8 +44,6 @@ def register(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     guards.check_bind(args.host, args.token)
-    if args.upstream is None and not args.litellm:
-        raise ArtError("Say where calls go: --upstream https://api.openai.com/v1, or --litellm.")
     if not 0 <= args.port <= 65535:
         raise ArtError(f"--port must be from 0 to 65535, not {args.port}.")
     if not 0 < args.idle_timeout < math.inf:
@@ -65,6 +67,9 @@ def run(args: argparse.Namespace) -> None:
 
     def announce(url: str) -> None:
         note(f"Listening on {url}, and recording to {settings.store}.")
-        note(f"Give agents OPENAI_BASE_URL={url}/v1 or ANTHROPIC_BASE_URL={url}")
+        if settings.upstream or settings.litellm:
+            note(f"Give agents OPENAI_BASE_URL={url}/v1 or ANTHROPIC_BASE_URL={url}")
+        else:
+            note(f"With no --upstream it only collects. Give decorated agents ART_STORE={url}")
 
     asyncio.run(serve(settings, announce))

@@ -26,7 +26,7 @@ _TOKEN = re.compile(r"[\w.~+=-]+", re.ASCII)
 
 def check_bind(host: str, token: str | None) -> None:
     """Refuse to listen where other machines could connect, unless they will need a token."""
-    if token is not None and not _TOKEN.fullmatch(token):
+    if token is not None and not is_well_formed(token):
         raise ArtError(
             "--token must be letters, digits or any of _.~+=- and not empty. "
             "`openssl rand -hex 16` makes a good one."
@@ -36,6 +36,10 @@ def check_bind(host: str, token: str | None) -> None:
             f"--host {host!r} would let other machines connect. Add --token SECRET, "
             "or leave --host out to serve this machine only."
         )
+
+
+def is_well_formed(token: str) -> bool:
+    return _TOKEN.fullmatch(token) is not None
 
 
 def refusal(

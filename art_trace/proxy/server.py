@@ -14,11 +14,13 @@ from aiohttp import web
 from art_trace.errors import ArtError
 from art_trace.proxy import guards
 from art_trace.proxy.backend import ProviderError
+from art_trace.proxy.collecting import Collector
 from art_trace.proxy.incoming import Incoming, error_dialect, read_request
 from art_trace.proxy.parties import Keeper, SpanReceiver, Upstream
 from art_trace.proxy.relay import relay, whole_response
 from art_trace.proxy.replies import refusal_reply
 from art_trace.proxy.rewards import read_reward
+from art_trace.remote import protocol
 from art_trace.store import StoreError
 
 _BACKLOG = 2048
@@ -27,11 +29,13 @@ _MAX_OPEN_FILES = 65536
 
 @dataclass(frozen=True)
 class Routes:
-    upstream: Upstream
+    upstream: Upstream | None
+    """None for a server that only collects."""
     keeper: Keeper | None = None
     """None where the clients record their own calls."""
     spans: SpanReceiver | None = None
     token: str | None = None
+    journals: Collector | None = None
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         try:
@@ -53,6 +57,13 @@ class Routes:
             return await self._reward(incoming)
         if incoming.path == "/traces":
             return await self._spans(incoming, request.content_type)
+        if incoming.path == protocol.ROUTE:
+            return await self._journal(incoming)
+        if self.upstream is None:
+            raise ProviderError(
+                "This proxy only collects. Start it with --upstream URL to forward calls.",
+                status=404,
+            )
         await incoming.read_call()
         recording = None
         if incoming.call is not None and self.keeper is not None:
@@ -67,6 +78,12 @@ class Routes:
         posted = read_reward(incoming.body, incoming.trajectory_id)
         scored = {"trajectory_id": await self.keeper.reward(posted), "reward": posted.value}
         return web.json_response(scored)
+
+    async def _journal(self, incoming: Incoming) -> web.Response:
+        if self.journals is None:
+            raise ProviderError("This server takes no journals. Use art-trace proxy.", status=404)
+        _require_post(incoming)
+        return await self.journals.receive(incoming)
 
     async def _spans(self, incoming: Incoming, content_type: str) -> web.Response:
         if self.spans is None:

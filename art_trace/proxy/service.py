@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from art_trace.proxy.collecting import collecting
 from art_trace.proxy.forwarding import Forwarder, new_session
 from art_trace.proxy.parties import Upstream
 from art_trace.proxy.server import Routes, listening, raise_file_limit
@@ -39,11 +40,10 @@ async def serve(settings: ProxySettings, on_ready: Callable[[str], None]) -> Non
     with suppress(OSError):  # So that readers find it empty, not missing. A call will warn.
         folder.create(settings.store)
     async with AsyncExitStack() as stack:
-        upstream: Upstream
+        upstream: Upstream | None = None
         if settings.litellm:
             upstream = LiteLLM(settings.upstream, settings.token)
-        else:
-            assert settings.upstream is not None
+        elif settings.upstream is not None:
             session = await stack.enter_async_context(new_session())
             upstream = Forwarder(session, settings.upstream, settings.token)
         tracker = await stack.enter_async_context(
@@ -51,7 +51,8 @@ async def serve(settings: ProxySettings, on_ready: Callable[[str], None]) -> Non
         )
         tracker.resume()
         spans = stack.enter_context(closing(SpanInbox(settings.store)))
-        routes = Routes(upstream, tracker, spans, settings.token)
+        journals = await stack.enter_async_context(collecting(settings.store))
+        routes = Routes(upstream, tracker, spans, settings.token, journals)
 
         stopping = asyncio.Event()
 

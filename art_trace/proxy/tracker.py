@@ -66,7 +66,7 @@ class Tracker:
         try:
             for trajectory in upkeep.unfinished(self._store, time.time() - self._idle_seconds):
                 calls, trajectory.calls = trajectory.calls, []
-                entry = Open(trajectory, recorder, trajectory.metadata["joined_by"] == "id")
+                entry = Open(trajectory, recorder, trajectory.metadata.get("joined_by") == "id")
                 entry.is_saved = True
                 entry.last_active = max(call.ended_at or call.started_at for call in calls)
                 for call in calls:

@@ -17,6 +17,7 @@ SCRATCH = "scratch"
 SPANS = "spans"
 OUTBOX = "outbox"
 REFUSED = "refused"
+SHIPPING = "shipping"
 
 OPEN_SUFFIX = ".jsonl"
 SEALED_SUFFIX = ".sealed"

@@ -15,8 +15,8 @@ from art_trace.store.folder import StoreError
 from art_trace.store.parcel import Parcel
 
 HEARTBEAT_SECONDS = 15.0
+BATCH_BYTES = 32 << 20
 
-_BATCH_BYTES = 32 << 20
 _SEGMENT_NAME = re.compile(rf"({writers.NAME_PATTERN})-(\d+)")
 
 
@@ -56,7 +56,7 @@ class Outbox:
             for parcel in self._parcels():
                 parcels.append(parcel)
                 size += len(parcel.lines)
-                if size >= _BATCH_BYTES:
+                if size >= BATCH_BYTES:
                     break
         return parcels
 

@@ -30,7 +30,6 @@ UPSTREAM = ["--upstream", f"{NOWHERE}/v1"]
         ([*UPSTREAM, "--token", ""], "not empty"),
         ([*UPSTREAM, "--port", "70000"], "--port"),
         ([*UPSTREAM, "--idle-timeout", "nan"], "above 0"),
-        ([], "--upstream"),
         (["--upstream", "127.0.0.1:9/v1"], "must be a URL"),
         (["--upstream", "http://127.0.0.1:port/v1"], "must be a URL"),
         (["--upstream", "http://me:hunter2@127.0.0.1:9/v1"], "password"),
