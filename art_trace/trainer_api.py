@@ -12,6 +12,7 @@ from art_trace.capture.training import Rollout as Rollout
 from art_trace.capture.training import route_to_policy as route_to_policy
 from art_trace.proxy.answering import Answering as Answering
 from art_trace.proxy.answering import serving as serving
+from art_trace.proxy.backend import Backend as Backend
 from art_trace.proxy.backend import ProviderError as ProviderError
 from art_trace.proxy.backend import Question as Question
 from art_trace.proxy.forwarding import Providers as Providers

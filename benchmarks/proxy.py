@@ -1,31 +1,34 @@
-"""What `art-trace proxy` costs while it records: throughput and latency beside direct calls.
+"""What `art-trace proxy` costs while it records, beside direct calls and two peers.
 
-    python benchmarks/proxy.py [--rounds N] [--json]
+    python -m benchmarks.proxy [--json]
 
-The client, the proxy and the provider are three processes on this machine. Direct and proxied
-rounds alternate, so that both meet the same load.
+The client, the provider and each gateway are processes on this machine. Every round measures all
+sides in turn, so that they meet the same load.
 """
 
-import argparse
 import asyncio
 import itertools
 import json
-import multiprocessing
-import re
-import statistics
-import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
 
 import aiohttp
-from capture import serve
 
 import art_trace as art
+from benchmarks import gateways
+from benchmarks.provider import provider
+from benchmarks.report import Row, main
 
 CLIENTS = 32
-CALLS_AT_ONCE = 3200
-CALLS_IN_TURN = 500
+ROUNDS = 5
+SECONDS_AT_ONCE = 2.0
+SECONDS_IN_TURN = 0.7
+DIRECT, OURS, LIGHTNING, LITELLM = "direct", "art-trace", "Agent Lightning", "LiteLLM"
 
 _numbers = itertools.count()
 _OPENING = [
@@ -35,7 +38,16 @@ _OPENING = [
 _BODY = json.dumps({"model": "m", "stream": False, "messages": _OPENING}).encode()
 
 
-async def call(session, url):
+@dataclass(frozen=True)
+class Result:
+    per_second: float
+    """Requests, from all the clients at once."""
+    milliseconds: float
+    """The median for a client that is alone."""
+    calls: int
+
+
+async def call(session: aiohttp.ClientSession, url: str) -> float:
     """Each request is about 8 KB, and opens a trajectory in a group of its own."""
     body = _BODY.replace(b"NUMBER", b"%d" % next(_numbers))
     start = time.perf_counter()
@@ -44,59 +56,73 @@ async def call(session, url):
     return time.perf_counter() - start
 
 
-async def measure(url):
-    """Return requests a second from many clients, and the median milliseconds for one."""
-    headers = {"Authorization": "Bearer key-0123456789", "Content-Type": "application/json"}
+async def load(url: str) -> Result:
+    headers = {"Authorization": f"Bearer {gateways.KEY}", "Content-Type": "application/json"}
     async with aiohttp.ClientSession(headers=headers, raise_for_status=True) as session:
 
-        async def client(calls):
-            return [await call(session, url) for _ in range(calls)]
+        async def client(seconds: float) -> list[float]:
+            latencies, end = [], time.perf_counter() + seconds
+            while time.perf_counter() < end:
+                latencies.append(await call(session, url))
+            return latencies
 
-        median = statistics.median(await client(CALLS_IN_TURN))
+        alone = await client(SECONDS_IN_TURN)
         start = time.perf_counter()
-        await asyncio.gather(*(client(CALLS_AT_ONCE // CLIENTS) for _ in range(CLIENTS)))
-        return CALLS_AT_ONCE / (time.perf_counter() - start), 1000 * median
+        together = await asyncio.gather(*(client(SECONDS_AT_ONCE) for _ in range(CLIENTS)))
+        seconds, calls = time.perf_counter() - start, sum(map(len, together))
+    return Result(calls / seconds, 1000 * median(alone), calls + len(alone))
 
 
-def compare(direct_url, store, rounds):
-    command = [sys.executable, "-m", "art_trace", "proxy", "--upstream", direct_url]
-    command += ["--port", "0", "--store", store]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as proxy:
-        try:
-            url = re.search(r"http://[\d.:]+", proxy.stderr.readline())[0] + "/v1"
-            return [
-                (asyncio.run(measure(direct_url)), asyncio.run(measure(url))) for _ in range(rounds)
-            ]
-        finally:
-            proxy.terminate()
+def run_rounds() -> list[dict[str, Result]]:
+    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
+        folder, upstream = Path(name), stack.enter_context(provider())
+        urls = {
+            DIRECT: upstream,
+            LIGHTNING: stack.enter_context(gateways.agent_lightning(upstream, folder)),
+            LITELLM: stack.enter_context(gateways.litellm(upstream, folder)),
+            OURS: stack.enter_context(gateways.art_trace(upstream, folder)),
+        }
+        rounds, calls = [], 0
+        for _ in range(1 + ROUNDS):
+            rounds.append({side: asyncio.run(load(url)) for side, url in urls.items()})
+            calls += rounds[-1][OURS].calls
+            # Reading also finishes our folding, which would otherwise slow the next side down.
+            query = "SELECT count(*) AS n FROM calls WHERE status = 'ok'"
+            if art.Store(folder / "store").sql(query) != [{"n": calls}]:
+                raise SystemExit("The proxy did not store every call.")
+    return rounds[1:]  # The first warms up.
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--json", action="store_true")
-    args = parser.parse_args()
-    ours, theirs = multiprocessing.Pipe()
-    multiprocessing.Process(target=serve, args=(theirs,), daemon=True).start()
-    with tempfile.TemporaryDirectory() as store:
-        pairs = compare(f"http://127.0.0.1:{ours.recv()}/v1", store, args.rounds)
-        [stored] = art.Store(store).sql("SELECT count(*) AS n FROM calls WHERE status = 'ok'")
-    assert stored["n"] == args.rounds * (CALLS_AT_ONCE + CALLS_IN_TURN), "calls were lost"
+def measure() -> Iterator[Row]:
+    rounds = run_rounds()
 
-    figures = {
-        "direct requests a second": [direct[0] for direct, _ in pairs],
-        "proxied requests a second": [proxied[0] for _, proxied in pairs],
-        "percent of direct": [100 * proxied[0] / direct[0] for direct, proxied in pairs],
-        "added median latency, ms": [proxied[1] - direct[1] for direct, proxied in pairs],
-    }
-    if args.json:
-        print(json.dumps(figures))
-        return
-    for name, values in figures.items():
-        print(
-            f"{name:28}{statistics.median(values):9.2f}  ({min(values):.2f} to {max(values):.2f})"
-        )
+    def rate(side: str) -> str:
+        return f"{median(r[side].per_second for r in rounds):,.0f}"
+
+    def ratios(side: str, scale: float = 1) -> list[float]:
+        return [scale * r[OURS].per_second / r[side].per_second for r in rounds]
+
+    def added(side: str) -> list[float]:
+        return [r[side].milliseconds - r[DIRECT].milliseconds for r in rounds]
+
+    def rates(side: str) -> str:
+        return f"{rate(OURS)} against {rate(side)} requests a second"
+
+    yield Row(
+        "Proxy throughput, share of direct", "%", ratios(DIRECT, 100), rates(DIRECT), at_least=25
+    )
+    for peer, target in ((LIGHTNING, 3), (LITELLM, 10)):
+        name = f"Proxy throughput against {peer}"
+        yield Row(name, "times", ratios(peer), rates(peer), at_least=target)
+    yield Row(
+        f"Proxy's added latency against {LIGHTNING}",
+        "times",
+        [ours / theirs for ours, theirs in zip(added(OURS), added(LIGHTNING), strict=True)],
+        f"{median(added(OURS)):.2f} against {median(added(LIGHTNING)):.2f} ms;"
+        f" {LITELLM} adds {median(added(LITELLM)):.1f}",
+        at_most=1 / 3,
+    )
 
 
 if __name__ == "__main__":
-    main()
+    main(measure, __doc__)

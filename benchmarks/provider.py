@@ -1,0 +1,54 @@
+"""A provider on loopback that does as little as it can, so that it hides none of our cost."""
+
+import asyncio
+import json
+import multiprocessing
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+
+from aiohttp import web
+
+_WORDS = [f"word{number} " for number in range(50)]
+
+
+@contextmanager
+def provider() -> Iterator[str]:
+    """Yield its base URL. It has a process of its own."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(theirs,), daemon=True)
+    process.start()
+    try:
+        yield f"http://127.0.0.1:{ours.recv()}/v1"
+    finally:
+        process.terminate()
+        process.join()
+
+
+def _serve(connection: Connection) -> None:
+    common = {"id": "c", "created": 1, "model": "m"}
+    message = {"role": "assistant", "content": "".join(_WORDS)}
+    choice = {"index": 0, "message": message, "finish_reason": "stop"}
+    usage = {"prompt_tokens": 2000, "completion_tokens": 100, "total_tokens": 2100}
+    whole = json.dumps(common | {"object": "chat.completion", "choices": [choice], "usage": usage})
+    choices = [{"index": 0, "delta": {"content": word}} for word in _WORDS]
+    choices.append({"index": 0, "delta": {}, "finish_reason": "stop"})
+    chunks = [common | {"object": "chat.completion.chunk", "choices": [c]} for c in choices]
+    stream = "".join(f"data: {event}\n\n" for event in [*map(json.dumps, chunks), "[DONE]"])
+
+    async def complete(request: web.Request) -> web.Response:
+        if (await request.json()).get("stream"):
+            return web.Response(text=stream, content_type="text/event-stream")
+        return web.Response(text=whole, content_type="application/json")
+
+    async def run() -> None:
+        app = web.Application()
+        app.router.add_post("/v1/chat/completions", complete)
+        runner = web.AppRunner(app, access_log=None)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        connection.send(runner.addresses[0][1])
+        await asyncio.Event().wait()
+
+    asyncio.run(run())
