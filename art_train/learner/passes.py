@@ -45,14 +45,10 @@ class _AttentionUnderStems(TreeAttention):
         self.made: list[Tensor] = []
         self._stems = stems
 
-    def by_slot(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        return self.after_stems(key), self.after_stems(value)
-
-    def after_stems(self, own: Tensor) -> Tensor:
-        """Put this pass's next output behind the stems' output of the same kind."""
+    def by_slot(self, new: Tensor) -> list[Tensor]:
         earlier = [stem[len(self.made)] for stem in self._stems]
-        self.made.append(own)
-        return torch.cat([*earlier, own]) if earlier else own
+        self.made.append(new)
+        return [*earlier, new]
 
 
 class Passes:
@@ -124,4 +120,4 @@ class Passes:
         by_row = [Branch(self._rows[slots], first_new) for slots, first_new in branches]
         attention = _AttentionUnderStems(by_row, stems, self._network.device)
         hidden = self._network.tree(self._tree.tokens[np.concatenate(new)], attention)
-        return attention.after_stems(hidden), attention.made
+        return torch.cat(attention.by_slot(hidden)), attention.made

@@ -8,6 +8,7 @@ one of its queries can see.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -79,37 +80,62 @@ class TreeAttention:
         depths = [np.arange(branch.first_new, len(branch.slots)) for branch in branches]
         self.positions = torch.from_numpy(np.concatenate(depths)).to(device)
 
-    def by_slot(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Given a layer's new [tokens, heads, size] keys and values, return those of all slots."""
-        return key, value
+    def by_slot(self, new: Tensor) -> list[Tensor]:
+        """Given a layer's new [tokens, heads, size] keys, return those of all slots, in parts.
+
+        It is called for the layer's values next.
+        """
+        return [new]
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
         """Map [1, heads, tokens, size] inputs to a [1, tokens, heads, size] output."""
         heads, key_heads = query.shape[1], key.shape[1]
-        keys, values = self.by_slot(key[0].transpose(0, 1), value[0].transpose(0, 1))
+        keys, values = (self.by_slot(new[0].transpose(0, 1)) for new in (key, value))
         outputs = []
         pieces = query.split([len(block.distance) for block in self._blocks], dim=2)
         for block, queries, block_keys, block_values in zip(
             self._blocks, pieces, self._gather(keys), self._gather(values), strict=True
         ):
             # Query heads that share a key head are stacked as rows, so keys are never repeated.
-            output = torch.nn.functional.scaled_dot_product_attention(
-                queries.reshape(1, key_heads, -1, query.shape[-1]),
-                block_keys,
-                block_values,
-                attn_mask=block.mask(window, heads // key_heads, query.dtype),
-                scale=scale,
-            )
+            stacked = queries.reshape(1, key_heads, -1, query.shape[-1])
+            mask = block.mask(window, heads // key_heads, query.dtype)
+            with _gathering_again(block.key_slots, (block_keys, keys), (block_values, values)):
+                output = torch.nn.functional.scaled_dot_product_attention(
+                    stacked, block_keys, block_values, attn_mask=mask, scale=scale
+                )
             outputs.append(output.reshape(1, heads, queries.shape[2], -1).transpose(1, 2))
         return torch.cat(outputs, dim=1)
 
-    def _gather(self, by_slot: Tensor) -> list[Tensor]:
+    def _gather(self, parts: list[Tensor]) -> list[Tensor]:
         """Return each block's [1, heads, keys, size] rows, in one copy and so one backward pass."""
-        rows = torch.nn.functional.embedding(self._key_slots, by_slot.flatten(1))
-        blocks = rows.view(1, -1, *by_slot.shape[1:]).split(self._key_counts, dim=1)
+        blocks = _rows(parts, self._key_slots).split(self._key_counts, dim=1)
         return [block.transpose(1, 2) for block in blocks]
+
+
+def _rows(parts: list[Tensor], slots: Tensor) -> Tensor:
+    """Pick [1, slots, heads, size] out of parts that are [tokens, heads, size]."""
+    whole = torch.cat(parts) if len(parts) > 1 else parts[0]
+    return torch.nn.functional.embedding(slots, whole.flatten(1)).view(1, -1, *whole.shape[1:])
+
+
+def _gathering_again(
+    slots: Tensor, *gathered: tuple[Tensor, list[Tensor]]
+) -> AbstractContextManager[None]:
+    """Have the backward pass gather a block's rows anew, or each would keep a copy of the prefix."""
+    if not torch.is_grad_enabled():
+        return nullcontext()
+    sources = {(rows.data_ptr(), rows.shape): parts for rows, parts in gathered}
+
+    def pack(saved: Tensor) -> Tensor | list[Tensor]:
+        parts = sources.get((saved.data_ptr(), saved.shape))
+        return saved.detach() if parts is None else [part.detach() for part in parts]
+
+    def unpack(packed: Tensor | list[Tensor]) -> Tensor:
+        return _rows(packed, slots).transpose(1, 2) if isinstance(packed, list) else packed
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
 def _cut(branches: Sequence[Branch], max_queries: int) -> Iterator[Branch]:

@@ -34,6 +34,45 @@ class _FrozenProduct(torch.autograd.Function):
         return _product(gradient, context.weight.t(), None), None, None
 
 
+def _adapted_product(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Return the layer's output, and the adapter's scaled low-rank rows."""
+    low = _product(rows, down, None).mul_(scale)
+    return _product(rows, weight, bias).addmm_(low, up.t()), low
+
+
+class _AdaptedProduct(torch.autograd.Function):
+    """One node for the whole layer, so that its two input gradients are summed in place."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        rows: Tensor,
+        down: Tensor,
+        up: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        result, low = _adapted_product(rows, weight, bias, down, up, scale)
+        context.save_for_backward(rows, low, down, up)
+        context.weight, context.scale = weight, scale
+        return result
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, low, down, up = context.saved_tensors
+        gradient = gradient.contiguous()
+        of_low = _product(gradient, up.t(), None).mul_(context.scale)
+        of_rows = None
+        if context.needs_input_grad[0]:
+            of_rows = _product(gradient, context.weight.t(), None).addmm_(of_low, down)
+        of_down = _product(of_low.t(), rows.t(), None)
+        of_up = _product(low.t(), gradient.t(), None).t()
+        return of_rows, of_down, of_up, None, None, None
+
+
 def _frozen_forward(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     if inputs.requires_grad:
         result: Tensor = _FrozenProduct.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
@@ -46,9 +85,13 @@ def _lora_forward(
 ) -> Tensor:
     """PEFT's sum without its per-call bookkeeping, which costs as much as a decode's arithmetic."""
     rows = inputs.reshape(-1, inputs.shape[-1])
-    result: Tensor = base.forward(rows)
-    if not layer.disable_adapters:
-        result = result.addmm_(rows @ down.t(), up.t(), alpha=scale)
+    result: Tensor
+    if layer.disable_adapters:
+        result = base.forward(rows)
+    elif torch.is_grad_enabled():
+        result = _AdaptedProduct.apply(rows, down, up, base.weight, base.bias, scale)  # type: ignore[no-untyped-call]
+    else:
+        result, _ = _adapted_product(rows, base.weight, base.bias, down, up, scale)
     return result.view(*inputs.shape[:-1], -1)
 
 

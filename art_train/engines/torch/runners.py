@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterator
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
@@ -46,13 +46,10 @@ class _CachedAttention(TreeAttention):
         super().__init__(branches, device)
         new_slots = np.concatenate([slots[first_new:] for slots, first_new in branches])
         self.new_slots = torch.from_numpy(new_slots).to(device)
-        self._layers: Iterator[tuple[Tensor, Tensor]] = iter(layers)
+        self._caches = chain.from_iterable(layers)
 
-    def by_slot(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = next(self._layers)
-        keys.index_copy_(0, self.new_slots, key)
-        values.index_copy_(0, self.new_slots, value)
-        return keys, values
+    def by_slot(self, new: Tensor) -> list[Tensor]:
+        return [next(self._caches).index_copy_(0, self.new_slots, new)]
 
 
 class TreeRunner:
