@@ -9,7 +9,7 @@ PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxpro
 INTEGRATIONS := .venv-integrations/installed integrations/node/node_modules
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo demo-replay test test-slow test-integrations test-ui test-vllm test-gpu lint
+.PHONY: demo demo-replay test test-slow test-integrations test-ui test-ray test-vllm test-gpu lint
 
 demo: .venv/demo
 	$(BIN)/python examples/inbox/demo.py --seed $(SEED)
@@ -28,6 +28,9 @@ test-integrations: $(INTEGRATIONS)
 
 test-ui: .venv/dev
 	$(BIN)/python -m pytest -q tests/browser
+
+test-ray: .venv/dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q tests/ray
 
 test-vllm: .venv/dev .venv-vllm/installed
 	$(BIN)/python -m pytest -q -m vllm tests/art_train/engines

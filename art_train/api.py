@@ -27,7 +27,7 @@ Result = dict[str, Any]
 _TRAIN_EXTRA = ("torch", "transformers", "peft", "llguidance")
 
 
-def _import_unsloth() -> None:
+def import_unsloth() -> None:
     """It patches transformers and PEFT, so it has to be imported before them."""
     if find_spec("unsloth") is None:
         raise ArtError("--loader unsloth needs the `unsloth` extra: pip install '.[unsloth]'")
@@ -52,7 +52,7 @@ def _with_keywords_of(
                 )
             chosen = settings(*args, **keywords)
             if getattr(chosen, "loader", None) == "unsloth":
-                _import_unsloth()
+                import_unsloth()
             return function(chosen)
 
         command.__name__ = command.__qualname__ = function.__name__

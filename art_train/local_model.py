@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from art_train.engines.vllm.setup import installed_version, vllm_engine, vllm_py
 from art_train.model.loaded import LoadedModel, load_model
 from art_train.model.network import Network
 from art_train.policy.policy import Policy
-from art_train.settings import EngineSettings
+from art_train.settings import EngineSettings, RolloutSettings
 
 
 @dataclass(frozen=True)
@@ -55,20 +55,37 @@ def sampling_from(
     With `overlap`, sampling goes on from the old weights during an update.
     """
     console = Console()
-    opened: AbstractContextManager[Engine]
-    if uses_vllm(settings, model.network):
-        if settings.engine_url is None:
-            console.say("Starting vLLM, which takes a minute or two.")
-        opened = vllm_engine(
-            model,
-            settings,
-            token_budget=token_budget,
-            version=version,
-            overlap=overlap,
-            warn=console.warn,
-        )
-    else:
-        opened = closing(
+    with ExitStack() as stack:
+        engine: Engine
+        if isinstance(settings, RolloutSettings) and settings.engines is not None:
+            from art_train.cluster.replicas import ReplicaSet
+
+            console.say(f"Starting {settings.engines} engine replicas.")
+            engine = ReplicaSet(
+                model, settings, settings.engines, version=version, warn=console.warn
+            )
+            stack.enter_context(closing(engine)).start()
+        else:
+            engine = stack.enter_context(
+                local_engine(
+                    model, settings, token_budget=token_budget, version=version, overlap=overlap
+                )
+            )
+        console.say(f"Engine: {engine.name}, with {engine.context_limit:,} tokens of context.")
+        policy = Policy(model.template, model.vocabulary, engine, max_tokens=settings.max_tokens)
+        yield Sampler(engine, policy)
+
+
+def local_engine(
+    model: LoadedModel,
+    settings: EngineSettings,
+    *,
+    token_budget: int | None = None,
+    version: int = 0,
+    overlap: bool = False,
+) -> AbstractContextManager[Engine]:
+    if not uses_vllm(settings, model.network):
+        return closing(
             TorchEngine(
                 model.network,
                 model.vocabulary,
@@ -77,10 +94,17 @@ def sampling_from(
                 overlap=overlap,
             )
         )
-    with opened as engine:
-        console.say(f"Engine: {engine.name}, with {engine.context_limit:,} tokens of context.")
-        policy = Policy(model.template, model.vocabulary, engine, max_tokens=settings.max_tokens)
-        yield Sampler(engine, policy)
+    console = Console()
+    if settings.engine_url is None:
+        console.say("Starting vLLM, which takes a minute or two.")
+    return vllm_engine(
+        model,
+        settings,
+        token_budget=token_budget,
+        version=version,
+        overlap=overlap,
+        warn=console.warn,
+    )
 
 
 @contextmanager

@@ -84,7 +84,12 @@ class EngineSettings(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RolloutSettings(EngineSettings, PolicySettings):
+class ClusterSettings(Settings):
+    ray: str | None = setting(None, "spread over this Ray cluster: HOST:PORT, or auto", "ADDRESS")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutSettings(ClusterSettings, EngineSettings, PolicySettings):
     agent: Function | None = field(default=None, kw_only=False)
     command: str | None = setting(
         None, "run this program in place of MOD:FN; it reads the scenario on stdin", "CMD"
@@ -96,15 +101,22 @@ class RolloutSettings(EngineSettings, PolicySettings):
     timeout: float = setting(
         600.0, "for one rollout and its reward", "SECONDS", kind=float, above=0
     )
-    workers: int | None = count(None, "agent processes (default: half the cores, up to 8)")
+    workers: int | None = count(
+        None, "agent processes (default: half of each node's cores, up to 8 each)"
+    )
     threads: int = count(32, "rollouts at once in each worker; 1 if the agent is not thread-safe")
     agent_python: PathLike | None = setting(None, "the interpreter that runs the agent", "PATH")
+    engines: int | None = count(None, "with --ray: sample on N replicas, not in the trainer")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (self.agent is None or isinstance(self.agent, str) or callable(self.agent)):
             raise ArtError(f"The agent must be MOD:FN or a function, not {self.agent!r}.")
         _exactly_one(self.agent, self.command, "the agent, as MOD:FN, or --command")
+        if self.engines is not None and self.ray is None:
+            raise ArtError("--engines needs --ray ADDRESS.")
+        if self.engines is not None and self.engine_url is not None:
+            raise ArtError("Give --engines or --engine-url, not both.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +136,7 @@ class JudgeSettings(StoreSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LearnerSettings(PolicySettings):
+class LearnerSettings(ClusterSettings, PolicySettings):
     run: str | None = setting(None, "names the run; one that exists is resumed", "NAME")
     from_run: str | None = setting(None, "start from this run's model and adapter", "RUN")
     groups: int = count(4, "groups in each step")
@@ -134,7 +146,10 @@ class LearnerSettings(PolicySettings):
         0.0, "the weight of KL from the starting policy", "X", kind=float, at_least=0
     )
     lora_rank: int = count(8, "of a new adapter")
-    token_budget: int = count(1024, "tokens in one micro-batch; bounds the update's memory")
+    token_budget: int | None = count(
+        None, "the most tokens whose activations an update holds (default: sized from the model)"
+    )
+    learners: int = count(1, "processes that share each update, with a GPU each if there are GPUs")
     on_error: str = setting(
         "penalize", "for a failed rollout with no reward of its own", choices=("penalize", "drop")
     )
@@ -215,6 +230,8 @@ class ReplaySettings(LearnerSettings):
             raise ArtError("--min-reward needs --method sft: grpo learns from the worse ones too.")
         if self.method == "sft" and self.loss != "grpo":
             raise ArtError("--loss needs --method grpo.")
+        if self.ray is not None and self.learners == 1:
+            raise ArtError("A replay uses --ray only for its learners, so give --learners N too.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +35,8 @@ class Generation:
     shaping: Shaping = UNSHAPED
     stream: bool = False
     """Whether to yield the reply as it grows, or only once it is whole."""
+    affinity: str = ""
+    """Requests with the same one share a prefix, so they do best on the same replica."""
 
 
 @dataclass(frozen=True)
@@ -66,3 +68,11 @@ class Engine(Protocol):
         """Hold sampling while the weights change; what follows is the next policy version."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class RemoteEngine(Protocol):
+    """One that may be down for a while before that is known."""
+
+    async def take_stock(self) -> None:
+        """Return once `outages` counts whatever has gone down so far."""

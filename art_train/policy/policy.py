@@ -10,7 +10,15 @@ from dataclasses import replace
 
 from art_trace import Call, Message
 from art_trace.trainer_api import Choice, ProviderError
-from art_train.engines.contract import UNSHAPED, Engine, EngineFault, Generation, Sample, Shaping
+from art_train.engines.contract import (
+    UNSHAPED,
+    Engine,
+    EngineFault,
+    Generation,
+    RemoteEngine,
+    Sample,
+    Shaping,
+)
 from art_train.policy.grammar import GrammarWriter
 from art_train.policy.parsing import ReplyParser
 from art_train.policy.reply_format import Reasoning
@@ -42,6 +50,7 @@ class Policy:
         seed: int,
         stream: bool = False,
         shaping: Shaping = UNSHAPED,
+        affinity: str = "",
     ) -> AsyncGenerator[None]:
         """Fill in the call's replies, tokens and logprobs, and yield whenever they have grown."""
         request = read_request(call)
@@ -60,6 +69,7 @@ class Policy:
             stop=request.stop,
             shaping=shaping,
             stream=stream,
+            affinity=affinity,
         )
         call.prompt_token_ids = prompt
         call.sampling = {
@@ -81,6 +91,11 @@ class Policy:
     @property
     def outages(self) -> int:
         return self._engine.outages
+
+    async def take_stock(self) -> None:
+        """Bring `outages` up to date."""
+        if isinstance(self._engine, RemoteEngine):
+            await self._engine.take_stock()
 
     def token_bytes(self, token: int) -> bytes:
         return self._vocabulary.to_bytes([token])

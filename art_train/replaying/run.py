@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from art_trace import ArtError, Store
+from art_train.cluster import connected
 from art_train.console import Console, counts
 from art_train.learner.replies import SampledReply, sampled_replies
 from art_train.policy.template import ChatTemplate
@@ -70,7 +71,8 @@ def run_replay(settings: ReplaySettings) -> dict[str, Any]:
         advice = next((_ADVICE[r] for r, _ in survey.drops.most_common() if r in _ADVICE), "")
         raise ArtError(f"Nothing can train ({counts(survey.drops)}). {advice}".strip())
 
-    with open_run(plan, "sft" if settings.method == "sft" else settings.loss, console) as session:
+    objective = "sft" if settings.method == "sft" else settings.loss
+    with connected(settings, store.path), open_run(plan, objective, console) as session:
         save_selection(plan.folder, entries)
         progress = session.progress
         if survey.held_out and not progress.step:

@@ -19,25 +19,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from art_trace import ArtError
-from art_trace.trainer_api import (
-    Providers,
-    Routes,
-    listening,
-    new_session,
-    raise_file_limit,
-    serving,
-)
-from art_train.rollout.command_runner import CommandRunner
-from art_train.rollout.command_server import CommandServer
+from art_train.cluster import connected
+from art_train.rollout.crew import Crew, CrewPlan, default_workers
 from art_train.rollout.gateway import Gateway
-from art_train.rollout.messages import WORKER_VARIABLE, Ready, Setup
+from art_train.rollout.local_crew import local_crew
+from art_train.rollout.messages import WORKER_VARIABLE, Ready
 from art_train.rollout.outcome import Outcome
 from art_train.rollout.runner import Assignment, RolloutRunner
 from art_train.settings import Function, RolloutSettings
 
 T = TypeVar("T")
-
-_MAX_DEFAULT_WORKERS = 8
 
 
 @dataclass(frozen=True)
@@ -64,6 +55,8 @@ class Agents:
     ) -> tuple[list[Outcome], list[Outcome]]:
         outages = self.gateway.outages
         outcomes, repeated = await self._runner.run(assignments, on_done)
+        if any(outcome.failure for outcome in outcomes):
+            await self.gateway.take_stock()
         if self.gateway.outages > outages:
             # Waiting for the engine to come back can run out an agent's or an SDK's time.
             for outcome in outcomes:
@@ -83,51 +76,42 @@ def running_agents(
             "Importing the agent started training again. Put the call to art_train under "
             "`if __name__ == '__main__':`."
         )
-    agent = None if settings.agent is None else reference(settings.agent)
-    reward = None if settings.reward is None else reference(settings.reward)
-    names = settings.policy_names
-    gateway = Gateway(policy_is_named=bool(names), warn=warn)
+    plan = CrewPlan(
+        agent=None if settings.agent is None else reference(settings.agent),
+        command=settings.command,
+        reward=None if settings.reward is None else reference(settings.reward),
+        policy=settings.policy_names,
+        threads=settings.threads,
+        timeout=settings.timeout,
+        python=os.fspath(settings.agent_python) if settings.agent_python else None,
+    )
+    gateway = Gateway(policy_is_named=bool(plan.policy), warn=warn)
     resources = AsyncExitStack()
-    loop = asyncio.new_event_loop()
-
-    def setup_for(url: str) -> Setup:
-        return Setup(
-            agent=agent,
-            reward=reward,
-            store=str(store),
-            url=url,
-            policy=names,
-            threads=settings.threads,
-        )
 
     async def start() -> Agents:
-        half_the_cores = min(max((os.cpu_count() or 1) // 2, 1), _MAX_DEFAULT_WORKERS)
-        limits: dict[str, Any] = {
-            "python": os.fspath(settings.agent_python or sys.executable),
-            "workers": settings.workers or half_the_cores,
-            "timeout": settings.timeout,
-        }
-        if settings.command is None:
-            url = await resources.enter_async_context(serving(gateway))
-            runner = RolloutRunner(gateway, setup_for(url), **limits)
+        crew: Crew
+        if settings.ray is None:
+            workers = settings.workers or default_workers(os.cpu_count() or 1)
+            crew = await local_crew(plan, gateway, store, workers, resources)
         else:
-            raise_file_limit()
-            providers = Providers(await resources.enter_async_context(new_session()))
-            server = CommandServer(gateway, providers, store, names)
-            url = await resources.enter_async_context(listening(Routes(server, server)))
-            runner = CommandRunner(settings.command, server, gateway, setup_for(url), **limits)
+            from art_train.cluster.crew import ClusterCrew
+
+            crew = ClusterCrew(plan, gateway, store, settings.workers, warn)
+        runner = RolloutRunner(gateway, crew, plan)
         resources.push_async_callback(runner.close)
         return Agents(await runner.start(), gateway, runner, loop)
 
-    thread = threading.Thread(target=loop.run_forever, name="art-rollouts", daemon=True)
-    thread.start()
-    try:
-        yield _wait(start(), loop)
-    finally:
-        _wait(resources.aclose(), loop)
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
+    with connected(settings, store):
+        loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=loop.run_forever, name="art-rollouts", daemon=True)
+        thread.start()
+        try:
+            yield _wait(start(), loop)
+        finally:
+            _wait(resources.aclose(), loop)
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+            loop.close()
 
 
 def reference(function: Function) -> str:

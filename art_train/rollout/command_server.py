@@ -10,6 +10,7 @@ from pathlib import Path
 from art_trace import Trajectory
 from art_trace.trainer_api import (
     Answering,
+    Backend,
     History,
     Incoming,
     PostedReward,
@@ -20,7 +21,7 @@ from art_trace.trainer_api import (
     recorder_for,
     unknown_response,
 )
-from art_train.rollout.gateway import Gateway, rollout_is_over
+from art_train.rollout.gateway import rollout_is_over
 
 # Other routes that take a prompt, such as token counting, and which the policy does not answer.
 _PROMPT_ROUTES = ("/chat/", "/completions", "/messages/", "/responses/")
@@ -36,7 +37,7 @@ class CommandServer:
     """Both the upstream and the keeper of its proxy."""
 
     def __init__(
-        self, gateway: Gateway, providers: Upstream, store: Path, policy: Sequence[str]
+        self, gateway: Backend, providers: Upstream, store: Path, policy: Sequence[str]
     ) -> None:
         self._policy = Answering(gateway)
         self._providers = providers

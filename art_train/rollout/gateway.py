@@ -21,6 +21,7 @@ class Ledger:
 
     temperature: float
     seed: int
+    group_id: str = ""
     calls: list[Call] = field(default_factory=list)
     faults: list[Call] = field(default_factory=list)
     """Calls that failed on our side, and that no retry has made good."""
@@ -50,6 +51,10 @@ class Gateway:
     def outages(self) -> int:
         return 0 if self.policy is None else self.policy.outages
 
+    async def take_stock(self) -> None:
+        if self.policy is not None:
+            await self.policy.take_stock()
+
     def token_bytes(self, token: int) -> bytes:
         assert self.policy is not None
         return self.policy.token_bytes(token)
@@ -67,7 +72,11 @@ class Gateway:
         ledger.calls.append(call)
         ledger.overflowed = False
         growth = self.policy.answer(
-            call, temperature=ledger.temperature, seed=seed, stream=question.stream
+            call,
+            temperature=ledger.temperature,
+            seed=seed,
+            stream=question.stream,
+            affinity=ledger.group_id,
         )
         try:
             async with aclosing(growth):

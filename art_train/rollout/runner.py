@@ -1,22 +1,21 @@
-"""Running rollouts to an outcome: deadlines, dead workers, and which replies count."""
+"""Running rollouts to an outcome: what is tried again, who is to blame, and which replies count."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from art_trace import ArtError
 from art_trace.trainer_api import new_id
+from art_train.rollout.crew import Crew, CrewPlan, Ending
 from art_train.rollout.gateway import Gateway, Ledger
-from art_train.rollout.messages import Ready, Run, Score, Setup
+from art_train.rollout.messages import Ready, Run
 from art_train.rollout.outcome import Outcome
-from art_train.rollout.pool import WorkerPool
-from art_train.rollout.process import Job
 
-_ISOLATED_WORKERS = 4
+_MOST_LOSSES = 3
+"""A rollout that loses this many nodes may be what brings them down."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,28 +27,17 @@ class Assignment:
     metadata: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Ending:
-    job: Job
-    death: str = ""
-    """How its worker ended, if it did."""
-    blame_unclear: bool = False
-
-
 class RolloutRunner:
-    def __init__(
-        self, gateway: Gateway, setup: Setup, *, python: str, workers: int, timeout: float
-    ) -> None:
+    def __init__(self, gateway: Gateway, crew: Crew, plan: CrewPlan) -> None:
         self._gateway = gateway
-        self._policy_names = setup.policy
-        self._timeout = timeout
-        self._shared = WorkerPool(python, setup, workers)
-        self._isolated = WorkerPool(python, replace(setup, threads=1), _ISOLATED_WORKERS)
+        self._crew = crew
+        self._policy_names = plan.policy
+        self._timeout = plan.timeout
         self._name = ""
         self._attempts: set[asyncio.Task[Outcome]] = set()
 
     async def start(self) -> Ready:
-        agent = await self._shared.start()
+        agent = await self._crew.start()
         self._name = agent.name
         return agent
 
@@ -60,10 +48,15 @@ class RolloutRunner:
         repeated: list[Outcome] = []
 
         async def settle(assignment: Assignment) -> Outcome:
-            outcome, blame_unclear = await self._attempt(assignment, self._shared)
-            if blame_unclear:
+            alone, losses = False, 0
+            while True:
+                outcome, ending = await self._attempt(assignment, alone)
+                losses += ending.lost
+                if ending.blame_unclear and not alone:
+                    alone = True
+                elif not ending.lost or losses == _MOST_LOSSES:
+                    break
                 repeated.append(outcome)
-                outcome, _ = await self._attempt(assignment, self._isolated)
             on_done()
             return outcome
 
@@ -83,9 +76,9 @@ class RolloutRunner:
             if not task.cancelling():
                 task.cancel()
         await asyncio.gather(*self._attempts, return_exceptions=True)
-        await asyncio.gather(self._shared.close(), self._isolated.close())
+        await self._crew.close()
 
-    async def _attempt(self, assignment: Assignment, pool: WorkerPool) -> tuple[Outcome, bool]:
+    async def _attempt(self, assignment: Assignment, alone: bool) -> tuple[Outcome, Ending]:
         run = Run(
             id=new_id(),
             group_id=assignment.group_id,
@@ -93,36 +86,16 @@ class RolloutRunner:
             scenario=assignment.scenario,
             metadata=assignment.metadata,
         )
-        ledger = Ledger(assignment.temperature, assignment.seed)
-        ending = await self._perform(run, ledger, pool)
+        ledger = Ledger(assignment.temperature, assignment.seed, run.group_id)
+        ending = await self._crew.perform(run, self._gateway.admitting(run.id, ledger), alone=alone)
         if self._gateway.fatal is not None:
             raise self._gateway.fatal
-        if (scored := ending.job.scored) is not None and scored.fatal:
-            raise ArtError(scored.problem)
-        return self._outcome(run, ending.job, ledger, ending.death), ending.blame_unclear
+        if ending.scored is not None and ending.scored.fatal:
+            raise ArtError(ending.scored.problem)
+        return self._outcome(run, ending, ledger), ending
 
-    async def _perform(self, run: Run, ledger: Ledger, pool: WorkerPool) -> Ending:
-        return await self._work(run, pool, self._timeout, self._gateway.admitting(run.id, ledger))
-
-    async def _work(
-        self,
-        task: Run | Score,
-        pool: WorkerPool,
-        timeout: float,
-        admission: AbstractContextManager[None] | None = None,
-    ) -> Ending:
-        async with pool.place() as worker:
-            with admission or nullcontext():
-                job = worker.start(task)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(job.over.wait(), timeout)
-            worker.retired |= job.scored is None
-            death = worker.exit_description
-            blame_unclear = job.scored is None and job.had_company and bool(death or worker.frozen)
-        return Ending(job, death, blame_unclear)
-
-    def _outcome(self, run: Run, job: Job, ledger: Ledger, death: str) -> Outcome:
-        finished, scored = job.finished, job.scored
+    def _outcome(self, run: Run, ending: Ending, ledger: Ledger) -> Outcome:
+        finished, scored, death = ending.finished, ending.scored, ending.death
         # Only the agent's side knows of a reply that was sent but never read.
         seen = finished.call_statuses if finished else {}
         outcome = Outcome(
@@ -139,7 +112,9 @@ class RolloutRunner:
             interrupted=finished is None,
         )
         lost = f"its worker {death}" if death else f"it passed --timeout {self._timeout:g}"
-        if finished is None:
+        if ending.lost:
+            outcome.exclusion, outcome.detail = "engine_fault", "Its worker's node was lost."
+        elif finished is None:
             outcome.failure = "worker_died" if death else "timeout"
             outcome.detail = f"The agent did not finish: {lost}."
         elif finished.status == "discarded":

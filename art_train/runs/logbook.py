@@ -36,7 +36,7 @@ class Logbook:
         for item in judged:
             if item.complaint:
                 self._console.warn(item.complaint)
-        if repeated:
+        if any(outcome.exclusion is None for outcome in repeated):  # A lost node has been told of.
             self._console.warn(
                 "A worker died or froze, so each of its rollouts was run again in one of its own."
             )

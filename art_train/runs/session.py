@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any
 
+import torch
+
 from art_trace.trainer_api import Step, Verdict, diagnose
+from art_train.blueprint import Blueprint, as_array, narrowed
 from art_train.console import Console, step_line
+from art_train.learner.parallel import ParallelLearner, Team
+from art_train.learner.parallel_helper import Recipe, new_learner
+from art_train.learner.parallel_local import helper_environments, local_team
 from art_train.learner.replies import SampledReply
 from art_train.learner.update import Learner
 from art_train.model.loaded import LoadedModel, load_model
@@ -18,14 +24,21 @@ from art_train.runs.folder import RunPlan
 from art_train.runs.logbook import Logbook
 from art_train.runs.trackers import Tracker, scalars, tracking
 from art_train.scoring.verdicts import Judged
+from art_train.settings import LearnerSettings
 
 
 @contextmanager
 def open_run(plan: RunPlan, objective: str, console: Console) -> Iterator[Session]:
     """Load the model, and take the run up where its checkpoint left it."""
-    model = load_model(plan.model, plan.origin, plan.settings, plan.settings.lora_rank)
-    with plan.folder.locked(), tracking(plan) as trackers:
+    settings = plan.settings
+    if settings.learners > 1 and settings.ray is None:
+        helper_environments(settings)  # Too few GPUs is worth hearing before the model has loaded.
+    model = load_model(plan.model, plan.origin, settings, settings.lora_rank)
+    with plan.folder.locked(), tracking(plan) as trackers, ExitStack() as stack:
         session = Session(plan, model, objective, console, trackers)
+        if settings.learners > 1:
+            team = stack.enter_context(_team_for(session, settings, objective))
+            session.updater = ParallelLearner(session.learner, team, console.warn)
         try:
             yield session
         except KeyboardInterrupt:
@@ -34,6 +47,23 @@ def open_run(plan: RunPlan, objective: str, console: Console) -> Iterator[Sessio
                     f"Finished steps are saved. --run {plan.folder.name} resumes from them."
                 )
             raise
+
+
+def _team_for(
+    session: Session, settings: LearnerSettings, objective: str
+) -> AbstractContextManager[Team]:
+    session.console.say(f"Sharing each update among {settings.learners} learners.")
+    recipe = Recipe(
+        Blueprint.of(session.model, threads=max(torch.get_num_threads() // settings.learners, 1)),
+        narrowed(settings, LearnerSettings),
+        objective,
+        [as_array(weight) for weight in session.learner.state()["starting_weights"]],
+    )
+    if settings.ray is None:
+        return local_team(recipe)
+    from art_train.cluster.learners import cluster_team
+
+    return cluster_team(recipe, session.console.warn)
 
 
 class Session:
@@ -45,19 +75,12 @@ class Session:
         console: Console,
         trackers: list[Tracker],
     ) -> None:
-        settings = plan.settings
         self.model = model
         self.folder = plan.folder
         self.console = console
         self.logbook = Logbook(plan.store, plan.folder.name, console)
-        self.learner = Learner(
-            model.network,
-            model.vocabulary,
-            lr=settings.lr,
-            token_budget=settings.token_budget,
-            objective=objective,
-            kl=settings.kl,
-        )
+        self.learner = new_learner(model, plan.settings, objective)
+        self.updater: Learner | ParallelLearner = self.learner
         self.progress = Progress()
         self._trackers = trackers
         self._concerns: set[str] = set()
@@ -70,7 +93,7 @@ class Session:
 
     def update(self, replies: Sequence[SampledReply]) -> dict[str, Any]:
         budget = self.learner.token_budget
-        metrics = self.learner.update(replies)
+        metrics = self.updater.update(replies)
         self.progress.updates += 1
         if self.learner.token_budget < budget:
             self.console.warn(
@@ -91,7 +114,7 @@ class Session:
         self._save()
         self.console.say(step_line(progress.step, steps, metrics))
 
-    def amend(self, **metrics: float) -> None:
+    def amend(self, **metrics: Any) -> None:
         """Add to the last step what was measured after it."""
         progress = self.progress
         progress.history[-1] |= metrics

@@ -13,21 +13,19 @@ from art_trace import ArtError, Trajectory
 from art_trace.trainer_api import Arguments, child_environment, describe_exit, recorder_for
 from art_train.rollout.command_process import run_command
 from art_train.rollout.command_server import CommandServer
-from art_train.rollout.gateway import Gateway, Ledger
+from art_train.rollout.crew import Admission, Ending
 from art_train.rollout.messages import WORKER_VARIABLE, Finished, Ready, Run, Score, Scored, Setup
-from art_train.rollout.pool import WorkerPool
-from art_train.rollout.process import PLACEHOLDER_KEYS, Job
-from art_train.rollout.runner import Ending, RolloutRunner
+from art_train.rollout.process import PLACEHOLDER_KEYS
+from art_train.rollout.worker_crew import WorkerCrew
 
 
-class CommandRunner(RolloutRunner):
+class CommandCrew(WorkerCrew):
     """Its workers import no agent. They run the reward function, if there is one."""
 
     def __init__(
         self,
         command: str,
         server: CommandServer,
-        gateway: Gateway,
         setup: Setup,
         *,
         python: str,
@@ -36,7 +34,7 @@ class CommandRunner(RolloutRunner):
     ) -> None:
         if not command.strip():
             raise ArtError("--command is empty. Give a shell command, such as 'node agent.js'.")
-        super().__init__(gateway, setup, python=python, workers=workers, timeout=timeout)
+        super().__init__(setup, python=python, workers=workers, timeout=timeout)
         self._command = command
         self._server = server
         self._setup = setup
@@ -47,19 +45,18 @@ class CommandRunner(RolloutRunner):
             await self._shared.start()
         # The first word that looks like a script says more than its interpreter does.
         script = re.search(r"([\w-]+)\.[a-z]{1,4}(?=$|[\s'\"])", self._command)
-        self._name = script[1] if script else "command"
-        return Ready(name=self._name, parameters={}, required=[])
+        return Ready(name=script[1] if script else "command", parameters={}, required=[])
 
-    async def _perform(self, run: Run, ledger: Ledger, pool: WorkerPool) -> Ending:
+    async def perform(self, run: Run, admission: Admission, *, alone: bool) -> Ending:
         async with self._places:
             trajectory = run.trajectory()
             self._save(trajectory)
             try:
-                with self._gateway.admitting(run.id, ledger), self._server.admitting(trajectory):
+                with admission, self._server.admitting(trajectory):
                     async with asyncio.timeout(self._timeout):
                         await self._execute(trajectory)
             except TimeoutError:
-                return Ending(Job())
+                return Ending()
             finally:
                 trajectory.ended_at = time.time()
                 if trajectory.status == "running":
@@ -68,11 +65,10 @@ class CommandRunner(RolloutRunner):
 
         finished = Finished.of(trajectory, trajectory.error)
         if self._setup.reward is None or trajectory.status != "ok":
-            return Ending(Job(finished, Scored(id=run.id, reward=trajectory.reward, source="http")))
+            return Ending(finished, Scored(id=run.id, reward=trajectory.reward, source="http"))
         time_left = self._timeout - (trajectory.ended_at - trajectory.started_at)
-        ending = await self._work(Score(id=run.id, trajectory=asdict(trajectory)), pool, time_left)
-        ending.job.finished = finished
-        return ending
+        ending = await self._work(Score(id=run.id, trajectory=asdict(trajectory)), alone, time_left)
+        return replace(ending, finished=finished)
 
     async def _execute(self, trajectory: Trajectory) -> None:
         environment = PLACEHOLDER_KEYS | child_environment(self._setup.url, trajectory.id)

@@ -1,0 +1,80 @@
+"""What another process needs in order to hold the same model, with no file system in common."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from art_train.api import import_unsloth
+from art_train.flags import Settings
+from art_train.settings import ModelSettings
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    from art_train.model.loaded import LoadedModel
+
+    Array = NDArray[np.float32]
+
+S = TypeVar("S", bound=Settings)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Unpickling one imports no transformers, which Unsloth has to come before."""
+
+    name: str
+    adapter_files: dict[str, bytes]
+    trained_rank: int | None
+    """None for a model that is only sampled from."""
+    threads: int
+
+    @classmethod
+    def of(cls, model: LoadedModel, threads: int) -> Blueprint:
+        files = {}
+        if model.has_adapter:
+            with tempfile.TemporaryDirectory(prefix="art-adapter-") as scratch:
+                model.save_adapter(folder := Path(scratch, "adapter"))
+                files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        return cls(model.name, files, model.lora_rank if trained(model) else None, threads)
+
+    def build(self, settings: ModelSettings) -> LoadedModel:
+        if settings.loader == "unsloth":
+            import_unsloth()
+        import torch
+
+        from art_train.model.loaded import load_model
+
+        torch.set_num_threads(self.threads)
+        with tempfile.TemporaryDirectory(prefix="art-adapter-") as scratch:
+            for name, content in self.adapter_files.items():
+                Path(scratch, name).write_bytes(content)
+            saved = Path(scratch) if self.adapter_files else None
+            return load_model(self.name, saved, settings, self.trained_rank)
+
+
+def narrowed(settings: S, kind: type[S]) -> S:
+    """Leave behind the scenarios and the user's functions, which may not be picklable."""
+    values: dict[str, Any] = {item.name: getattr(settings, item.name) for item in fields(kind)}
+    return kind(**values)
+
+
+def trained(model: LoadedModel) -> list[Tensor]:
+    return [weight for weight in model.network.model.parameters() if weight.requires_grad]
+
+
+def as_array(tensor: Tensor) -> Array:
+    """A copy in the form that Ray moves without pickling."""
+    import torch
+
+    return tensor.detach().to("cpu", torch.float32, copy=True).numpy()
+
+
+def overwrite(tensors: Iterable[Tensor], arrays: Iterable[Array]) -> None:
+    for tensor, array in zip(tensors, arrays, strict=True):
+        tensor.detach().copy_(tensor.new_tensor(array))

@@ -1,0 +1,135 @@
+"""Agents on a cluster: what reaches them, the rules they run under, and what they leave behind."""
+
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import art_train
+from art_trace import ArtError, Store
+from art_train.cluster import connected
+from art_train.settings import RolloutSettings
+from tests.ray.nodes import eventually
+
+PROGRAM = """\
+#!{python}
+import json, os, urllib.request
+body = {{"model": "m", "max_tokens": 2, "messages": [{{"role": "user", "content": input()}}]}}
+url, headers = os.environ["OPENAI_BASE_URL"], {{"Content-Type": "application/json"}}
+urllib.request.urlopen(
+    urllib.request.Request(url + "/chat/completions", json.dumps(body).encode(), headers)
+)
+files = [os.path.join(folder, name)[2:] for folder, _, names in os.walk(".") for name in names]
+print(json.dumps([os.getcwd(), sorted(files)]))
+"""
+
+TRAINER = """
+import sys
+from pathlib import Path
+from art_train.rollout.agents import running_agents
+from art_train.rollout.runner import Assignment
+from art_train.settings import RolloutSettings
+
+task = Assignment(scenario={}, group_id="g", temperature=1, seed=0, metadata={})
+settings = RolloutSettings("agent.py:agent", ray="auto", device="cpu", workers=1)
+with running_agents(settings, Path(".art-trace").absolute(), print) as agents:
+    agents.run([task], print)
+"""
+
+
+def test_the_failure_rules_are_those_of_a_local_run(cluster, write_agent, store, tiny_model):
+    write_agent("""
+        def agent(q):
+            ask("#" * 2000 if q == "overflows" else q)
+            if q == "hangs":
+                time.sleep(600)
+            if q == "dies":
+                os._exit(9)
+            if q == "skip":
+                art.discard("not fair")
+            art.reward({"good": 1, "skip": 0}[q])
+    """)
+    scenarios = [{"q": q} for q in ("hangs", "good", "raises", "skip", "overflows", "dies")]
+    options = {"scenarios": scenarios, "model": tiny_model, "timeout": 5, "threads": 1}
+    result = art_train.evaluate(f"{os.getcwd()}/agent.py:agent", **options, **cluster.flags)
+    failures = dict.fromkeys(["timeout", "agent_error", "context_overflow", "worker_died"], 1)
+    assert (result["reward"], result["failures"]) == (0.2, failures)
+    assert result["drops"] == {"discarded": 1}
+    assert sorted(t.status for t in store.trajectories()) == ["discarded", *["error"] * 4, "ok"]
+
+
+def test_a_command_gets_the_working_folder_without_secrets_stores_or_environments(
+    cluster, project, tiny_model
+):
+    shipped = {
+        "run": PROGRAM.format(python=sys.executable),
+        "data/facts.txt": "",
+        "reward.py": "def score(t):\n    return len(t.calls)",
+        "asyncio.py": "raise ImportError('it must not shadow what an actor imports')",
+    }
+    kept = dict.fromkeys([".env", "data/.env.prod", "prod.env", "tls.key", "env/pyvenv.cfg"], "")
+    kept |= {"env/lib/x.py": "", "my [store]/note": "", "big.bin": "", ".gitignore": "*.bin"}
+    for name, text in (shipped | kept).items():
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).write_text(text)
+    (project / "run").chmod(0o755)
+    options = {"scenarios": [{"q": "a"}], "model": tiny_model, "store": "my [store]", "workers": 1}
+    result = art_train.evaluate(
+        command="./run", reward="reward.py:score", **options, **cluster.flags
+    )
+    assert result["reward"] == 1
+    (trajectory,) = Store("my [store]").trajectories()
+    folder, files = json.loads(trajectory.output)
+    assert folder != str(project) and len(trajectory.calls[0].token_ids) > 0
+    assert [name for name in files if "__pycache__" not in name] == sorted(shipped)
+
+
+def test_an_agent_that_was_not_shipped_is_an_error_that_says_why(cluster, write_agent, project):
+    write_agent("def agent(q): ...")
+    (project / ".rayignore").write_text("agent.py")
+    with pytest.raises(ArtError, match=r"no file agent\.py\.\nWith --ray.*\.rayignore"):
+        art_train.evaluate("agent.py:agent", scenarios=[{"q": 1}], model="m", **cluster.flags)
+
+
+def test_nothing_that_an_agent_started_outlives_a_killed_trainer(cluster, write_agent):
+    write_agent("def agent():\n    os.system('exec sleep 612')")
+    with subprocess.Popen([sys.executable, "-c", TRAINER]) as trainer:
+        try:
+            (child,) = eventually(lambda: cluster.running("sleep 612"))[-1:]
+        finally:
+            trainer.kill()
+
+    def is_gone():
+        try:
+            return child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    eventually(lambda: is_gone() and not cluster.running("ray::RolloutHost"), 30)
+
+
+def test_the_trainers_gpu_goes_to_no_one_else_and_too_few_is_an_error(
+    cluster, project, monkeypatch
+):
+    from art_train.cluster import actors
+    from art_train.cluster.gpus import Reservation, model_resources
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with connected(RolloutSettings("a:b", ray=cluster.address), project / "store"):
+        other = actors.spawn(Reservation, **model_resources("auto"))
+        gpus = {os.environ["CUDA_VISIBLE_DEVICES"], other.gpu.remote().future().result(60)}
+        assert gpus == {"0", "1"}
+
+        for name in ("SLOW_PLACEMENT_SECONDS", "PLACEMENT_SECONDS"):
+            monkeypatch.setattr(actors, name, 0.2)
+        third = actors.Post(
+            lambda: actors.spawn(Reservation, **model_resources("auto")),
+            lambda actor: actor.gpu.remote().future(),
+            print,
+        )
+        with pytest.raises(ArtError, match=r"no room for all of --engines 2: .* of 2 GPUs"):
+            actors.wait_for_all([third], "--engines 2", print)
+    assert "CUDA_VISIBLE_DEVICES" not in os.environ
