@@ -101,6 +101,24 @@ class Trajectory:
         return [*last.messages, *([last.reply] if last.reply is not None else [])]
 
 
+def row_of(trajectory: Trajectory) -> Trajectory:
+    """A shallow copy without the calls. `dataclasses.replace` takes three times as long."""
+    return Trajectory(
+        id=trajectory.id,
+        group_id=trajectory.group_id,
+        name=trajectory.name,
+        status=trajectory.status,
+        error=trajectory.error,
+        input=trajectory.input,
+        output=trajectory.output,
+        reward=trajectory.reward,
+        metrics=trajectory.metrics,
+        metadata=trajectory.metadata,
+        started_at=trajectory.started_at,
+        ended_at=trajectory.ended_at,
+    )
+
+
 @dataclass(kw_only=True, slots=True)
 class TrajectoryGroup:
     """Attempts at the same task, whose rewards can be compared."""

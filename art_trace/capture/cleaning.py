@@ -71,6 +71,14 @@ def edit_call(call: Call, edit: Edit, *, request_too: bool) -> Call:
     return clean
 
 
+def replies_survive(call: Call, edit: Edit) -> bool:
+    """Whether `edit` leaves them as they are."""
+    for reply in (call.reply, *[other.reply for other in call.other_choices]):
+        if edit_text(reply, edit, _STRUCTURE) != reply:
+            return False
+    return True
+
+
 def drop_tokens(call: Call) -> None:
     call.prompt_token_ids = call.token_ids = call.logprobs = call.sampling = None
     for other in call.other_choices:

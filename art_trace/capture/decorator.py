@@ -93,10 +93,10 @@ class Tracer:
         name = self._name or function_name(fn)
         family = self._name or getattr(fn, "__qualname__", name).rpartition("<locals>.")[2]
         signature = _signature(fn)
-        is_method = _takes_self(signature)
+        is_method, names = _takes_self(signature), _positional_names(signature)
 
         def start(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:
-            arguments = functools.partial(_bind, signature, args, kwargs)
+            arguments = functools.partial(_bind, signature, names, args, kwargs)
             group = self._group_of(arguments, args, kwargs, is_method)
             return Run(Task(name, family, arguments, group, self._reward, self._metadata))
 
@@ -151,10 +151,27 @@ def _takes_self(signature: inspect.Signature | None) -> bool:
     return signature is not None and next(iter(signature.parameters), None) in ("self", "cls")
 
 
+def _positional_names(signature: inspect.Signature | None) -> list[str] | None:
+    """Every parameter's name, if each is an ordinary one."""
+    if signature is None:
+        return None
+    is_ordinary = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in signature.parameters.values())
+    return list(signature.parameters) if is_ordinary else None
+
+
 def _bind(
-    signature: inspect.Signature | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    signature: inspect.Signature | None,
+    names: list[str] | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> dict[str, Any]:
     """Name every argument, so that `f(1)`, `f(x=1)` and a default of 1 are the same input."""
+    # The usual call gives them all in order, and `Signature.bind` is slow.
+    if names is not None and len(args) <= len(names) and names[len(args) :] == list(kwargs):
+        given = dict(zip(names, args, strict=False), **kwargs)
+        if _takes_self(signature):
+            del given[names[0]]
+        return given
     try:
         bound = signature.bind(*args, **kwargs) if signature else None
     except TypeError:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from art_trace.capture.groups import group_id
 from art_trace.capture.recorder import Recorder
 from art_trace.capture.secrets import Secrets
 from art_trace.capture.snapshot import Snapshot
-from art_trace.records import Api, Call, Message, Trajectory
+from art_trace.records import Api, Call, Trajectory
 from art_trace.store.jsontext import dumps
 from art_trace.wire.apis import DIALECTS
 from art_trace.wire.reply import ReplyReader
@@ -27,11 +26,6 @@ def api_of_response(response: Json) -> Api | None:
     if response.get("object") == "response":
         return "responses"
     return "messages" if response.get("type") == "message" or "stop_reason" in response else None
-
-
-def group_of_opening(messages: list[Message]) -> str:
-    """The same opening prompt means the same group."""
-    return group_id(messages)
 
 
 def without_credentials(trajectory: Trajectory) -> Trajectory:

@@ -7,11 +7,15 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from art_trace import fastjson
 from art_trace.capture.secrets import Secrets, secrecy
 from art_trace.capture.snapshot import Snapshot
+from art_trace.records import Message
+
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Arguments:
     """A trajectory's input as it was when it opened; agents go on to change their arguments."""
 
@@ -37,4 +41,12 @@ class Arguments:
 
 def group_id(*parts: object) -> str:
     """Hash JSON values to the same id in every process."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(_sorted_json(parts).encode()).hexdigest()[:32]
+
+
+def group_of_opening(messages: list[Message]) -> str:
+    """The same opening prompt means the same group."""
+    try:
+        return hashlib.sha256(fastjson.sorted_dumps(messages)).hexdigest()[:32]
+    except Exception:
+        return group_id(messages)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import TracebackType
@@ -27,7 +26,7 @@ _RETRY_HEADER = "x-stainless-retry-count"
 _ROUTED_HEADERS = ("accept", "user-agent", "anthropic-version", "traceparent", _RETRY_HEADER)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Request:
     url: str
     path: str
@@ -61,8 +60,10 @@ class Interception:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self.is_sending = False
-        with suppress(ValueError):  # The garbage collector closes coroutines in any context.
+        try:  # noqa: SIM105  (`suppress` costs three Python calls on every request.)
             _outer.reset(self._token)
+        except ValueError:  # The garbage collector closes coroutines in any context.
+            pass
         if error is not None and self.exchange is not None:
             self.exchange.on_error(error)
 
@@ -94,10 +95,10 @@ def intercept(request: Request) -> Interception | None:
     plain = _plain_body(request)
     body = parse_object(plain)
     scope = current_frame().scope
-    call_id = new_id()
 
-    detour = None
+    detour = call_id = None
     if settings.route is not None:
+        call_id = new_id()
         detour = _detour(settings.route, api, request, body, plain, scope, call_id)
     if detour is None and (is_inner or not is_model_request(api, request.path, body)):
         return None
@@ -154,13 +155,14 @@ def _detour(
 
 
 def _begin(
-    scope: Scope, api: Api, request: Request, body: Json | None, plain: bytes, call_id: str
+    scope: Scope, api: Api, request: Request, body: Json | None, plain: bytes, call_id: str | None
 ) -> Exchange:
     if body is None:
         raise ValueError("its body is not a JSON object")
     scope.recorder.secrets.add_request(request.url, request.headers.items())
     call = DIALECTS[api].parse_request(body)
-    call.id, call.trajectory_id, call.status = call_id, scope.trajectory.id, "incomplete"
+    call.id = call_id or call.id
+    call.trajectory_id, call.status = scope.trajectory.id, "incomplete"
     call.model = call.model or deployment_at(request.path) or ""
     if api == "responses" and (previous_id := as_text(body.get("previous_response_id"))):
         _restore_history(scope, call, previous_id)

@@ -7,7 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from art_trace.capture.cleaning import drop_tokens, edit_call, edit_text, without_named_secrets
+from art_trace.capture.cleaning import (
+    drop_tokens,
+    edit_call,
+    edit_text,
+    replies_survive,
+    without_named_secrets,
+)
 from art_trace.capture.context import untraced
 from art_trace.capture.notices import describe, warn_once
 from art_trace.capture.secrets import Secrets
@@ -68,10 +74,15 @@ class Recorder:
         )
 
     def clean_call(self, call: Call, request_text: str | None) -> Call:
-        """`request_text` is the body as sent: one search of it saves a walk of every message."""
+        """`request_text` is the body as sent: one search of it saves a walk of every message.
+
+        A call with nothing to clean is returned itself, and any other is left as it was.
+        """
         call = without_named_secrets(call, self.secrets)
         if self.redact is None:
             suspect = request_text is None or self.secrets.may_be_in(request_text)
+            if not (suspect or call.error) and replies_survive(call, self.secrets.scrub):
+                return call
             clean = edit_call(call, self.secrets.scrub, request_too=suspect)
         else:
             clean = edit_call(call, lambda t: self._redact(self.secrets.scrub(t)), request_too=True)
@@ -89,7 +100,8 @@ class Recorder:
         return trajectory
 
     def _clean_value(self, value: Any) -> Any:
-        return edit_text(value, lambda text: self._redact(self.secrets.scrub_with_urls(text)))
+        scrub = self.secrets.scrub_with_urls
+        return edit_text(value, scrub if self.redact is None else lambda t: self._redact(scrub(t)))
 
     def _clean_error(self, error: str | None) -> str | None:
         # Cut last: half a credential would no longer be recognised.

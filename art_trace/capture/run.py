@@ -17,7 +17,7 @@ from art_trace.capture.settings import settings, should_record
 from art_trace.records import RewardFunction, Trajectory
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Task:
     """What a run was asked to do."""
 

@@ -14,7 +14,7 @@ from art_trace.capture.notices import describe, warn_once
 from art_trace.capture.recorder import Recorder
 from art_trace.capture.snapshot import Snapshot
 from art_trace.otel.spans import Emitter, Handle, emitter
-from art_trace.records import Call, Message, RewardFunction, Trajectory
+from art_trace.records import Call, Message, RewardFunction, Trajectory, row_of
 from art_trace.store.lookup import find_response
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Scope:
         self.closed = False
         self.made_calls = False
         self.reached_child_process = False
-        self.arguments = Arguments.of({}, recorder.secrets)
+        self.arguments = Arguments({}, {}, identify_the_task=True)
         self.span: Handle | None = None
         self._emitter: Emitter | None = None
         self._stored_row: Trajectory | None = None
@@ -105,15 +105,10 @@ class Scope:
         """Journal the trajectory's row as it stands."""
         if not self.is_owner:
             return
-        secrets = self.recorder.secrets
-        row = replace(
-            self.trajectory,
-            input=self.arguments.stored,
-            output=Snapshot(secrets).of(self.trajectory.output),
-            metadata=Snapshot(secrets).of(self.trajectory.metadata),
-            metrics=dict(self.trajectory.metrics),
-            calls=[],
-        )
+        secrets, row = self.recorder.secrets, row_of(self.trajectory)
+        row.input, row.metrics = self.arguments.stored, dict(row.metrics)
+        row.output = Snapshot(secrets).of(row.output)
+        row.metadata = Snapshot(secrets).of(row.metadata) if row.metadata else {}
         self._stored_row = self.recorder.write_trajectory(row)
 
     def begin(self, exchange: Exchange) -> None:

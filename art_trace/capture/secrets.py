@@ -49,8 +49,9 @@ def is_distinctive(value: str) -> bool:
     """Whether `value` can be hunted through text. Stand-ins such as "test" or "EMPTY" cannot."""
     if len(value) < 6:
         return False
-    is_mixed = any(c.isdigit() for c in value[:12]) and any(c.isalpha() for c in value[:12])
-    return len(value) >= 12 or is_mixed or value.startswith("sk-")
+    if len(value) >= 12 or value.startswith("sk-"):
+        return True
+    return any(map(str.isdigit, value)) and any(map(str.isalpha, value))
 
 
 class Secrets:
@@ -91,8 +92,10 @@ class Secrets:
                 return
 
     def may_be_in(self, json_text: str) -> bool:
-        found = (value in json_text or _ESCAPED_IN_JSON.search(value) for value in self._values)
-        return any(found) or _PROVIDER_KEY_IN_JSON.search(json_text) is not None
+        for value in self._values:
+            if value in json_text or _ESCAPED_IN_JSON.search(value):
+                return True
+        return _PROVIDER_KEY_IN_JSON.search(json_text) is not None
 
     def scrub(self, text: str) -> str:
         for value in self._values:

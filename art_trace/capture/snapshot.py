@@ -23,6 +23,7 @@ from art_trace.capture.secrets import MASK, Secrets, is_distinctive, secrecy
 _MAX_DEPTH = 40
 _MAX_VALUES = 50_000
 _MAX_BYTES = 1 << 20
+_MAX_INT_BITS = 1024
 _PRINTABLE_MODULES = ("datetime", "decimal", "fractions", "ipaddress", "uuid")
 _ARRAY_MODULES = ("numpy", "torch")
 
@@ -40,6 +41,8 @@ class Snapshot:
     def of(self, value: object) -> Any:
         self._budget -= 1
         if value is None or type(value) in (str, bool):
+            return value
+        if type(value) is int and value.bit_length() <= _MAX_INT_BITS:
             return value
         if id(value) in self._ancestors:
             return self._stand_in("cycle")
@@ -89,7 +92,7 @@ class Snapshot:
         if issubclass(kind, str):
             return str.__str__(value)
         if issubclass(kind, int):
-            return int(value) if value.bit_length() <= 1024 else hex(value)
+            return int(value) if value.bit_length() <= _MAX_INT_BITS else hex(value)
         if issubclass(kind, float):
             return float(value) if math.isfinite(value) else str(float(value))
         if issubclass(kind, bytes | bytearray | memoryview):

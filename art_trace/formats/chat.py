@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from art_trace.capture.foreign import api_of_response, call_from_bodies, group_of_opening
-from art_trace.capture.groups import group_id
+from art_trace.capture.foreign import api_of_response, call_from_bodies
+from art_trace.capture.groups import group_id, group_of_opening
 from art_trace.formats import conversations
 from art_trace.formats.jsonstream import Values
 from art_trace.formats.report import BadFile, Report

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from urllib.parse import unquote
 
 from art_trace.proxy.backend import ProviderError
 from art_trace.records import Api, Call
+from art_trace.store.jsontext import loads
 from art_trace.wire.apis import DIALECTS, api_at, deployment_at, is_model_request
 from art_trace.wire.compression import TooLarge, decoder_for
 from art_trace.wire.shapes import Json, as_text, parse_object
@@ -72,7 +72,7 @@ class Incoming:
     async def read_json(self) -> None:
         await self.decompress()
         try:
-            body = json.loads(self.plain)
+            body = loads(self.plain)
         except (ValueError, RecursionError) as error:
             raise ProviderError(f"The body is not valid JSON: {error}") from None
         if not isinstance(body, dict):

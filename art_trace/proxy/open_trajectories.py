@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,7 +17,7 @@ from art_trace.proxy import upkeep
 from art_trace.proxy.continuations import Continuations, Turn
 from art_trace.proxy.recent import Recent
 from art_trace.proxy.telemetry import Telemetry
-from art_trace.records import Call, Trajectory
+from art_trace.records import Call, Trajectory, row_of
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class Open:
 
     def save(self) -> None:
         self.is_saved = True
-        self.recorder.write_trajectory(replace(self.trajectory))
+        self.recorder.write_trajectory(row_of(self.trajectory))
 
 
 class OpenTrajectories:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import signal
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing, suppress
@@ -21,6 +22,9 @@ from art_trace.store import folder
 DRAIN_SECONDS = 25.0
 """Inside the 30 seconds that Kubernetes allows between SIGTERM and SIGKILL."""
 
+# At Python's 700, the collector keeps walking the calls in flight, which are about to end anyway.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class ProxySettings:
@@ -37,6 +41,7 @@ class ProxySettings:
 async def serve(settings: ProxySettings, on_ready: Callable[[str], None]) -> None:
     """Serve until SIGTERM or SIGINT, then drain. A second signal cuts the draining short."""
     raise_file_limit()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with suppress(OSError):  # So that readers find it empty, not missing. A call will warn.
         folder.create(settings.store)
     async with AsyncExitStack() as stack:

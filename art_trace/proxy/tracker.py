@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from art_trace.capture.groups import group_id
+from art_trace.capture.groups import group_of_opening
 from art_trace.capture.notices import describe, warn_once
 from art_trace.capture.recorder import Recorder
 from art_trace.errors import ArtError
@@ -112,7 +112,7 @@ class Tracker:
         entry = self._open.get(joins) or self._start(incoming.trajectory_id, call, recorder)
         trajectory = entry.trajectory
         if not trajectory.group_id or (group and group != trajectory.group_id):
-            trajectory.group_id = group or group_id(call.messages)
+            trajectory.group_id = group or group_of_opening(call.messages)
             entry.is_saved = False
         if entry.span is None:
             entry.span = self._telemetry.start(trajectory, traceparent)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +10,7 @@ from typing import Any
 
 from art_trace.store import lines
 from art_trace.store.folder import StoreError
-from art_trace.store.jsontext import dumps
+from art_trace.store.jsontext import dumps, loads
 
 Row = dict[str, Any]
 """A record's fields, with JSON values as text and a prompt's token ids as 32-bit integers."""
@@ -32,7 +31,7 @@ def read_segment(segment: Path, content: Iterable[bytes]) -> Iterator[tuple[str,
     skipped = 0
     for line in content:
         try:
-            kind, *values = json.loads(line)
+            kind, *values = loads(line)
             if kind == lines.HEADER:
                 _check_version(segment, values[0])
                 decoder = _Decoder(writer)
@@ -138,7 +137,7 @@ def _json(value: Any) -> str:
 def _string(value: Any) -> str | None:
     if value is None or (isinstance(value, str) and value.isascii()):
         return value
-    return str(json.loads(dumps(value))) if isinstance(value, str) else _json(value)
+    return str(loads(dumps(value))) if isinstance(value, str) else _json(value)
 
 
 def _integer(value: Any) -> int | None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import marshal
 import math
 from array import array
 from collections import OrderedDict, deque
+from operator import attrgetter
 from typing import Any
 
 from art_trace.records import Call, Reward, Step, Trajectory, Verdict
@@ -21,8 +23,12 @@ KINDS = {
     Verdict: "verdict",
     Step: "step",
 }
-_SHORT_TEXT_BYTES = 24
-_PLAIN_BYTES_REMEMBERED = 4 << 20
+_GET_FIELDS = {kind: attrgetter(*fields) for kind, fields in lines.FIELDS.items()}
+# Later versions mark shared objects, so that equal values could differ in their bytes.
+_MARSHAL_VERSION = 2
+_SHORT_KEY_BYTES = 32
+_LONG_KEY_BYTES = 16 << 10
+_SHORT_HISTORY = 16
 _BRANCHES_REMEMBERED = 4
 _SEQUENCE_BYTES_REMEMBERED = 32 << 20
 
@@ -33,63 +39,49 @@ class Encoder:
     def __init__(self) -> None:
         self._lines = [dumps([lines.HEADER, lines.VERSION])]
         self._texts: dict[bytes, int] = {}
-        self._plain_messages: dict[tuple[str, ...], int] = {}
-        self._plain_bytes = 0
         self._sequence_count = 0
         self._recent: OrderedDict[tuple[str, str], deque[tuple[int, bytes]]] = OrderedDict()
         self._recent_bytes = 0
 
     def add(self, record: Record, written_at: int) -> None:
         kind = kind_of(record)
-        parts = [dumps([kind, written_at, *(getattr(record, f) for f in lines.FIELDS[kind])])[:-1]]
-        parts += [self._text_field(getattr(record, field)) for field in lines.TEXT_FIELDS[kind]]
+        line = [kind, written_at, *_GET_FIELDS[kind](record)]
+        for field in lines.TEXT_FIELDS[kind]:
+            value = getattr(record, field)
+            if value is None or len(key := _key(value)) <= _SHORT_KEY_BYTES:
+                line.append([value])
+            else:
+                line.append(self._number(key, value))
         if isinstance(record, Call):
-            parts.append(dumps(self._call_content(record))[1:-1])
-        self._lines.append(b",".join(parts) + b"]")
+            line += self._call_content(record)
+        self._lines.append(dumps(line))
 
     def take(self) -> bytes:
-        data = b"\n".join([*self._lines, b""])
+        self._lines.append(b"")
+        data = b"\n".join(self._lines)
         self._lines.clear()
         return data
 
-    def _text_field(self, value: Any) -> bytes:
-        if value is None:
-            return b"[null]"
-        text = dumps(value)
-        return b"[%b]" % text if len(text) <= _SHORT_TEXT_BYTES else b"%d" % self._number(text)
-
-    def _number(self, text: bytes) -> int:
-        digest = hashlib.sha256(text).digest()
-        number = self._texts.get(digest)
+    def _number(self, key: bytes, value: Any) -> int:
+        number = self._texts.get(key)
         if number is None:
-            number = self._texts[digest] = len(self._texts)
-            self._lines.append(b'["text",%d,%b]' % (number, text))
-        return number
-
-    def _message_number(self, message: Any) -> int:
-        """Every call repeats the history, so spare its plain messages the JSON and the digest."""
-        # Only strings: nothing can change them later, and equal ones are spelled the same.
-        key = (*message, *message.values()) if type(message) is dict else ()
-        if set(map(type, key)) != {str}:
-            return self._number(dumps(message))
-        number = self._plain_messages.get(key)
-        if number is None:
-            text = dumps(message)
-            number = self._plain_messages[key] = self._number(text)
-            self._plain_bytes += len(text)
-            if self._plain_bytes > _PLAIN_BYTES_REMEMBERED:
-                self._plain_messages, self._plain_bytes = {}, 0
+            number = self._texts[key] = len(self._texts)
+            self._lines.append(b'["text",%d,%b]' % (number, dumps(value)))
         return number
 
     def _call_content(self, call: Call) -> list[Any]:
         owner = str(call.trajectory_id)
         listed = call.messages if isinstance(call.messages, list | tuple) else [call.messages]
-        numbers = array("i", [self._message_number(message) for message in listed])
-        history = self._sequence((owner, "messages"), numbers.tobytes())
+        numbers = array("i", [self._number(_key(message), message) for message in listed])
+        if len(numbers) <= _SHORT_HISTORY:
+            # Finding what it extends would take longer than writing it out.
+            history = self._write_sequence(0, 0, lines.whole_ints(numbers.tobytes()))
+        else:
+            history = self._sequence((owner, "messages"), numbers.tobytes())
 
-        prompt, sampled = _token_bytes(call.prompt_token_ids), _token_bytes(call.token_ids)
-        if prompt is None and sampled is None and call.logprobs is None:
+        if call.prompt_token_ids is None and call.token_ids is None and call.logprobs is None:
             return [history]
+        prompt, sampled = _token_bytes(call.prompt_token_ids), _token_bytes(call.token_ids)
         # The next prompt usually starts with this one plus what was sampled.
         tokens = self._sequence((owner, "tokens"), (prompt or b"") + (sampled or b""))
         counts = [None if ids is None else len(ids) // lines.INT_BYTES for ids in (prompt, sampled)]
@@ -101,11 +93,15 @@ class Encoder:
         shared, base = max(
             ((_shared_bytes(ints, earlier), number) for number, earlier in recent), default=(0, 0)
         )
+        added = lines.pack_ints(ints[shared:]).encode()
+        number = self._write_sequence(base, shared // lines.INT_BYTES, added)
+        self._remember(key, number, ints)
+        return number
+
+    def _write_sequence(self, base: int, kept: int, added: bytes) -> int:
         number = self._sequence_count
         self._sequence_count += 1
-        kept, added = shared // lines.INT_BYTES, lines.pack_ints(ints[shared:]).encode()
         self._lines.append(b'["ints",%d,%d,%d,"%b"]' % (number, base, kept, added))
-        self._remember(key, number, ints)
         return number
 
     def _remember(self, key: tuple[str, str], number: int, ints: bytes) -> None:
@@ -129,6 +125,19 @@ def kind_of(record: Record) -> str:
         if isinstance(record, record_type):
             return kind
     raise TypeError(f"{type(record).__name__} is not a record")
+
+
+def _key(value: Any) -> bytes:
+    """Bytes that only a value with the same JSON has. Every call repeats its history and tools.
+
+    marshal copies where JSON has to escape, and unlike `==` it tells 1 from True and minds order.
+    """
+    try:
+        key = marshal.dumps(value, _MARSHAL_VERSION)
+    except ValueError:  # Not built-in types alone, or a cycle.
+        key = b"json" + dumps(value)
+    # Keys stay in memory as long as the segment is open.
+    return key if len(key) <= _LONG_KEY_BYTES else b"sha256" + hashlib.sha256(key).digest()
 
 
 def _shared_bytes(a: bytes, b: bytes) -> int:

@@ -7,7 +7,6 @@ checked before it gets that far.
 from __future__ import annotations
 
 import io
-import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any, get_args
 from art_trace.records import Api, CallStatus, TrajectoryStatus
 from art_trace.store import lines, writers
 from art_trace.store.decode import Row, read_segment
+from art_trace.store.jsontext import loads
 from art_trace.store.parcel import MAX_PARCEL_BYTES, BadParcel, Parcel
 
 _HEADER = f'["{lines.HEADER}",'.encode()
@@ -44,7 +44,7 @@ def inspect(parcel: Parcel) -> None:
             if field in _JSON_FIELDS:
                 if value is None:
                     continue  # Its text was on a damaged line, and readers take the default.
-                value = json.loads(value)
+                value = loads(value)
             if not is_fit(value):
                 raise BadParcel(f"The parcel holds a {kind} whose {field} is malformed.")
         if kind == "call":
@@ -56,7 +56,7 @@ def _inspect_messages(call: Row, checked: set[str]) -> None:
     if sum(map(len, call["messages"])) > 4 * MAX_PARCEL_BYTES:
         raise BadParcel(f"The parcel holds a call of over {4 * MAX_PARCEL_BYTES >> 20} MB.")
     for text in set(call["messages"]) - checked:
-        if not _is_message(json.loads(text)):
+        if not _is_message(loads(text)):
             raise BadParcel("The parcel holds a call whose messages are malformed.")
         checked.add(text)
 

@@ -29,7 +29,10 @@ OUTBOX_SEGMENT_BYTES = 4 << 20
 
 def journal_for(path: Path) -> Journal:
     """This process's journal in the store at `path`."""
-    journals, key = _journals(), os.path.abspath(path)
+    journals = _journals()
+    if journal := journals.get(str(path)):
+        return journal
+    key = os.path.abspath(path)
     return journals.get(key) or journals.setdefault(key, Journal(Path(key)))
 
 
@@ -125,6 +128,8 @@ class Journal:
             self._fold_in_background()
 
     def _is_sealed(self) -> bool:
+        if os.access(self._segment, os.F_OK):  # Quicker than stat, but gives no reason.
+            return False
         try:
             os.stat(self._segment)
         except FileNotFoundError:
@@ -133,9 +138,9 @@ class Journal:
 
     def _write_bytes(self, data: bytes) -> None:
         fd = self._open_segment() if self._fd is None else self._fd
-        rest = memoryview(data)
-        while rest:
-            rest = rest[os.write(fd, rest) :]
+        written = os.write(fd, data)
+        while written < len(data):
+            written += os.write(fd, memoryview(data)[written:])
         self._size += len(data)
         self._largest_write = max(self._largest_write, len(data))
 

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
+from art_trace import fastjson
+
 MAX_DEPTH = 200
 """Python's parser recurses, so a value much deeper could be written but never read."""
 
@@ -27,6 +29,14 @@ def dumps(value: Any) -> bytes:
     What JSON cannot hold is replaced by the nearest thing it can, and `value` is left as it was.
     """
     try:
+        fast = fastjson.dumps(value)
+        if len(fast) <= 2 * MAX_DEPTH or fast.count(b"{") + fast.count(b"[") <= MAX_DEPTH:
+            return fast
+        if not _is_too_deep(value):
+            return fast
+    except Exception:
+        pass
+    try:
         text = _encode(value)
         if text.count("{") + text.count("[") > MAX_DEPTH and _is_too_deep(value):
             text = _encode(_plain(value, []))
@@ -36,6 +46,13 @@ def dumps(value: Any) -> bytes:
         return text.encode()
     except UnicodeEncodeError:
         return whole_characters(text).encode()
+
+
+def loads(text: str | bytes) -> Any:
+    try:
+        return fastjson.loads(text)
+    except Exception:
+        return json.loads(text)
 
 
 def whole_characters(text: str) -> str:

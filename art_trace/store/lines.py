@@ -45,6 +45,11 @@ def pack_ints(raw: bytes) -> str:
     return f"{width}{_base64(kept)}"
 
 
+def whole_ints(raw: bytes) -> bytes:
+    """As `pack_ints`, but quicker for keeping every byte."""
+    return b"4" + binascii.b2a_base64(raw, newline=False)
+
+
 def unpack_ints(packed: str) -> bytes:
     width, kept = int(packed[0]), binascii.a2b_base64(packed[1:], strict_mode=True)
     raw = bytearray(len(kept) // width * INT_BYTES)

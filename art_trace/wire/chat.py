@@ -35,7 +35,9 @@ def parse_request(body: Json) -> Call:
 
 def read_response(body: Json, call: Call) -> None:
     """Fill in the reply's side of `call`."""
-    sent = sorted(as_objects(body.get("choices")), key=lambda choice: as_index(choice.get("index")))
+    sent = as_objects(body.get("choices"))
+    if len(sent) > 1:
+        sent.sort(key=lambda choice: as_index(choice.get("index")))
     call.usage = as_object(body.get("usage")) or None
     call.prompt_token_ids = as_ints(body.get("prompt_token_ids"))
     if not sent:
@@ -48,12 +50,15 @@ def read_response(body: Json, call: Call) -> None:
 
 
 def _read_choice(choice: Json) -> Choice:
-    tokens = as_objects(as_object(choice.get("logprobs")).get("content"))
+    logprobs = None
+    if sent := choice.get("logprobs"):
+        tokens = as_objects(as_object(sent).get("content"))
+        logprobs = as_floats([token.get("logprob") for token in tokens]) or None
     return Choice(
         reply=normal_message(as_object(choice.get("message")), "assistant"),
         finish_reason=as_text(choice.get("finish_reason")) or None,
         token_ids=as_ints(choice.get("token_ids")),
-        logprobs=as_floats([token.get("logprob") for token in tokens]) or None,
+        logprobs=logprobs,
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from codecs import BOM_UTF8
 
 from art_trace.records import Api, Call, Choice
-from art_trace.wire.apis import DIALECTS
+from art_trace.wire.apis import DIALECTS, Stream
 from art_trace.wire.shapes import (
     Json,
     as_floats,
@@ -27,21 +27,19 @@ class ReplyReader:
     The first bytes decide between JSON and events, since servers mislabel their streams.
     """
 
+    _events: EventDecoder
+    _stream: Stream
+    """Both are made only for a stream."""
+
     def __init__(self, api: Api, http_status: int) -> None:
         self._dialect = DIALECTS[api]
         self._http_status = http_status
         self._chunks: list[bytes] = []
         self._is_stream: bool | None = None if 200 <= http_status < 300 else False
-        self._events = EventDecoder()
-        self._stream = self._dialect.stream()
         self._sample: Json = {}
         self._error: str | None = None
-        self._saw_done = False
-
-    @property
-    def ended(self) -> bool:
+        self.ended = False
         """Whether a stream has said its last word. SDKs stop reading there."""
-        return self._saw_done or self._stream.ended or self._error is not None
 
     def feed(self, chunk: bytes) -> None:
         if self._is_stream is None:
@@ -50,6 +48,8 @@ class ReplyReader:
             head = chunk.lstrip()
             if len(head) >= _SNIFF_BYTES:
                 self._is_stream = head.startswith(_EVENT_STREAM_STARTS)
+                if self._is_stream:
+                    self._events, self._stream = EventDecoder(), self._dialect.stream()
         if self._is_stream:
             self._add_events(self._events.feed(chunk))
         else:
@@ -68,7 +68,8 @@ class ReplyReader:
         if body is not None:
             self._dialect.read_response(body, call)
             call.response_id = as_text(body.get("id")) or None
-            _read_sample(self._sample or as_object(body.get("art_sample")), call)
+            if sample := self._sample or body.get("art_sample"):
+                _read_sample(as_object(sample), call)
 
         if error := self._error or _error_in(body or {}):
             call.status, call.error = "error", error
@@ -94,12 +95,13 @@ class ReplyReader:
             if self.ended:
                 return
             if data.startswith(b"[DONE]"):
-                self._saw_done = True
+                self.ended = True
             elif (event := parse_object(data)) is not None:
                 self._error = _error_in(event)
                 if "art_sample" in event:
                     self._sample = as_object(event["art_sample"]) or self._sample
                 self._stream.add(event)
+                self.ended = self._stream.ended or self._error is not None
 
 
 def _error_in(body: Json) -> str | None:

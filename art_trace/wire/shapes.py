@@ -5,17 +5,20 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from art_trace import fastjson
+
 Json = dict[str, Any]
 
 
 def parse_object(text: str | bytes) -> Json | None:
     """Return the JSON object in `text`, or None if it holds anything else."""
     try:
-        if isinstance(text, bytes):
-            text = _decode(text)
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
+        value = fastjson.loads(text)
+    except Exception:
+        try:
+            value = json.loads(_decode(text) if isinstance(text, bytes) else text)
+        except (ValueError, RecursionError):
+            return None
     return value if isinstance(value, dict) else None
 
 

@@ -14,7 +14,6 @@ from typing import Any
 from art_trace.capture.exchange import Exchange
 from art_trace.capture.intercept import (
     Detour,
-    Interception,
     Request,
     intercept,
     is_watching,
@@ -77,7 +76,8 @@ def patch(httpx: Any) -> None:
 
     @functools.wraps(send_sync)
     def hooked_sync(client: Any, request: Any) -> Any:
-        plan = _plan(request, request.read()) if _is_candidate(request) else None
+        candidate = _candidate(request)
+        plan = None if candidate is None else intercept(Request(*candidate, request.read()))
         if plan is None:
             return send_sync(client, request)
         with plan:
@@ -89,7 +89,8 @@ def patch(httpx: Any) -> None:
 
     @functools.wraps(send_async)
     async def hooked_async(client: Any, request: Any) -> Any:
-        plan = _plan(request, await request.aread()) if _is_candidate(request) else None
+        candidate = _candidate(request)
+        plan = None if candidate is None else intercept(Request(*candidate, await request.aread()))
         if plan is None:
             return await send_async(client, request)
         with plan:
@@ -104,12 +105,13 @@ def patch(httpx: Any) -> None:
     httpx.AsyncClient._send_single_request = hooked_async
 
 
-def _is_candidate(request: Any) -> bool:
-    return is_watching() and may_be_model_call(request.method, request.url.path, request.headers)
-
-
-def _plan(request: Any, body: bytes) -> Interception | None:
-    return intercept(Request(str(request.url), request.url.path, _headers(request), body))
+def _candidate(request: Any) -> tuple[str, str, dict[str, str]] | None:
+    """The URL, path and headers of a request whose body is worth reading."""
+    if not is_watching():
+        return None
+    path, headers = request.url.path, _headers(request)
+    is_worth_it = may_be_model_call(request.method, path, headers)
+    return (str(request.url), path, headers) if is_worth_it else None
 
 
 def _headers(message: Any) -> dict[str, str]:
