@@ -9,7 +9,7 @@ PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxpro
 INTEGRATIONS := .venv-integrations/installed integrations/node/node_modules
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo demo-replay test test-slow test-integrations test-ui test-ray test-vllm test-gpu lint
+.PHONY: bench demo demo-replay test test-slow test-integrations test-ui test-ray test-vllm test-gpu lint
 
 demo: .venv/demo
 	$(BIN)/python examples/inbox/demo.py --seed $(SEED)
@@ -38,6 +38,9 @@ test-vllm: .venv/dev .venv-vllm/installed
 
 test-gpu: .venv/dev
 	$(BIN)/python -m pytest -q tests/gpu
+
+bench: .venv/dev .venv-vllm/installed
+	$(BIN)/python -m benchmarks $(ONLY)
 
 lint: .venv/dev
 	$(BIN)/ruff check

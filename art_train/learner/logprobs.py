@@ -62,7 +62,8 @@ def decision_logprobs(
     targets: list[_Target] = []
     known: dict[Hashable, int] = {}
     order = []
-    for leaf, reply in ((leaf, decided[m].reply) for leaf in states.leaves for m in leaf.members):
+    members = [(leaf, decided[member].reply) for leaf in states.leaves for member in leaf.members]
+    for leaf, reply in members:
         # Masks are walked again here so that only one micro-batch's worth is ever held.
         for offset, allowed in _choices(reply, vocabulary):
             node = int(leaf.nodes[len(reply.prompt) + offset - 1])

@@ -123,7 +123,7 @@ def _rows(parts: list[Tensor], slots: Tensor) -> Tensor:
 def _gathering_again(
     slots: Tensor, *gathered: tuple[Tensor, list[Tensor]]
 ) -> AbstractContextManager[None]:
-    """Have the backward pass gather a block's rows anew, or each would keep a copy of the prefix."""
+    """Gather a block's rows anew in the backward pass, or each would keep a copy of the prefix."""
     if not torch.is_grad_enabled():
         return nullcontext()
     sources = {(rows.data_ptr(), rows.shape): parts for rows, parts in gathered}

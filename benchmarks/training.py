@@ -1,0 +1,86 @@
+"""The update and the whole step against TRL's GRPOTrainer, and how the update grows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from benchmarks import machine, peers, sides
+from benchmarks.report import Row, main
+
+_TARGETS = {"short": 4.5, "long": 9.0, "unshared": 1.0}
+
+
+def measure() -> Iterator[Row]:
+    return compare(machine.model(), peers.environment("trl", with_torch=True))
+
+
+def compare(model: str, trl_python: Path, rounds: int = 3) -> Iterator[Row]:
+    with sides.started("ours", model) as ours, sides.started("trl_peer", model, trl_python) as trl:
+        ours("update", workload="short")  # The search for a micro-batch warms TRL up.
+        sizes = {name: _best_micro_batch(trl, name) for name in ("short", "long")}
+        sizes["unshared"] = sizes["short"]  # Its rows have the same length.
+        updates = {}
+        for name, target in _TARGETS.items():
+            pairs = [
+                (
+                    ours("update", workload=name),
+                    trl("update", workload=name, micro_batch=sizes[name]),
+                )
+                for _ in range(rounds)
+            ]
+            updates[name] = [update for update, _ in pairs]
+            yield _speed_up(f"Update against TRL, {name}", pairs, target, f"{sizes[name]} a pass")
+        steps = [(ours("step"), trl("step", micro_batch=sizes["short"])) for _ in range(rounds)]
+        sampled = f"we sampled {median(step['sampled'] for step, _ in steps):.0f} of 512 tokens"
+        yield _speed_up("Whole step against TRL, short", steps, 4.0, sampled)
+        limit = ours("matmul_flops")
+    for name, done in updates.items():
+        shares = [100 * update["flops"] / update["seconds"] / limit for update in done]
+        yield Row(f"Share of the matmul rate, {name}", "%", shares, f"of {limit / 1e9:.0f} GFLOP/s")
+
+    with sides.started("trl_peer", model, trl_python) as trl:
+        trl("update", workload="short", micro_batch=sizes["short"])
+        theirs = trl("peak_gigabytes")
+    peak = _alone(model, "short")[1]
+    detail = f"{peak:.2f} GB against {theirs:.2f} GB"
+    yield Row("Peak memory against TRL, short", "times", [peak / theirs], detail, at_most=1.0)
+    yield from _growth(model, updates["short"])
+
+
+def _best_micro_batch(trl: sides.Side, workload: str) -> int:
+    """Time TRL on as many rows as the largest size has. A CPU gains nothing past 4,000 tokens."""
+    largest = 16 if torch.cuda.is_available() else 2 if workload == "long" else 8
+    return min(
+        (size for size in (1, 2, 4, 8, 16) if size <= largest),
+        key=lambda size: trl("update", workload=workload, micro_batch=size, rows=largest),
+    )
+
+
+def _speed_up(name: str, pairs: list[tuple[dict, float]], target: float, note: str) -> Row:
+    ours, theirs = median(a["seconds"] for a, _ in pairs), median(b for _, b in pairs)
+    ratios = [b / a["seconds"] for a, b in pairs]
+    return Row(name, "times", ratios, f"{ours:.3g} s against {theirs:.3g} s; {note}", target)
+
+
+def _alone(model: str, workload: str) -> tuple[dict, float]:
+    """One update in a fresh process, and its peak memory."""
+    with sides.started("ours", model) as ours:
+        return ours("update", workload=workload), ours("peak_gigabytes")
+
+
+def _growth(model: str, short: list[dict]) -> Iterator[Row]:
+    tokens, seconds = short[0]["tokens"], median(update["seconds"] for update in short)
+    for name in ("10 times the rollouts", "10 times the turns"):
+        update, peak = _alone(model, name)
+        more = update["tokens"] / tokens
+        detail = f"{more:.1f} times the distinct tokens; {peak:.2f} GB at a budget of "
+        ratio = update["seconds"] / seconds
+        yield Row(f"Update time at {name}", "times", [ratio], f"{detail}{update['budget']:,}")
+
+
+if __name__ == "__main__":
+    main(measure, __doc__)
