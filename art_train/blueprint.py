@@ -41,7 +41,8 @@ class Blueprint:
             with tempfile.TemporaryDirectory(prefix="art-adapter-") as scratch:
                 model.save_adapter(folder := Path(scratch, "adapter"))
                 files = {file.name: file.read_bytes() for file in folder.iterdir()}
-        return cls(model.name, files, model.lora_rank if trained(model) else None, threads)
+        rank = model.lora_rank if model.network.adapter_weights else None
+        return cls(model.name, files, rank, threads)
 
     def build(self, settings: ModelSettings) -> LoadedModel:
         if settings.loader == "unsloth":
@@ -62,10 +63,6 @@ def narrowed(settings: S, kind: type[S]) -> S:
     """Leave behind the scenarios and the user's functions, which may not be picklable."""
     values: dict[str, Any] = {item.name: getattr(settings, item.name) for item in fields(kind)}
     return kind(**values)
-
-
-def trained(model: LoadedModel) -> list[Tensor]:
-    return [weight for weight in model.network.model.parameters() if weight.requires_grad]
 
 
 def as_array(tensor: Tensor) -> Array:

@@ -60,7 +60,7 @@ def sampling_from(
         if isinstance(settings, RolloutSettings) and settings.engines is not None:
             from art_train.cluster.replicas import ReplicaSet
 
-            console.say(f"Starting {settings.engines} engine replicas.")
+            console.say("Starting the engine's replicas.")
             engine = ReplicaSet(
                 model, settings, settings.engines, version=version, warn=console.warn
             )

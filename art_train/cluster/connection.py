@@ -6,9 +6,10 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from art_train.settings import LearnerSettings, RolloutSettings
 _PROBE_SECONDS = 5
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _HTTP2_SETTINGS_FRAME = b"\x04"
-_GIVE = "Give --ray the HOST:PORT that `ray start --head` printed, or auto."
+_GIVE = "Give --ray the HOST:PORT that `ray start --head` printed."
 
 
 @contextmanager
@@ -32,8 +33,8 @@ def connected(settings: RolloutSettings | LearnerSettings, store: Path) -> Itera
         return
     if find_spec("ray") is None:
         raise ArtError("--ray needs the `ray` extra: in a clone, pip install '.[ray]'")
-    if settings.ray != "auto":
-        _probe(settings.ray)
+    if (head := _last_head() if settings.ray == "auto" else settings.ray) is not None:
+        _probe(head)
     # Under `uv run`, Ray would also upload the whole working folder, secrets and all.
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     import ray
@@ -54,6 +55,16 @@ def connected(settings: RolloutSettings | LearnerSettings, store: Path) -> Itera
             _join(settings.ray, {})
         stack.enter_context(trainers_gpu(settings.device))
         yield
+
+
+def _last_head() -> str | None:
+    """What Ray will take `auto` for, if that is known. A head that crashed leaves its address."""
+    if address := os.environ.get("RAY_ADDRESS"):
+        return None if address == "auto" else address
+    folder = os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR"))
+    with suppress(OSError, ValueError):
+        return Path(folder or "/tmp", "ray", "ray_current_cluster").read_text().strip()
+    return None
 
 
 def _probe(address: str) -> None:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, aclosing
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from art_train.blueprint import Blueprint, overwrite, trained
+from art_train.blueprint import Blueprint, overwrite
 from art_train.engines.contract import Engine, Generation, Sample
 from art_train.settings import EngineSettings
 
@@ -53,4 +53,4 @@ class Replica:
 
     def _take_up(self, engine: Engine, weights: list[Array]) -> None:
         with engine.updating():
-            overwrite(trained(self._model), weights)
+            overwrite(self._model.network.adapter_weights, weights)

@@ -15,7 +15,7 @@ import ray
 import torch
 
 from art_trace import ArtError
-from art_train.blueprint import Blueprint, as_array, narrowed, trained
+from art_train.blueprint import Blueprint, as_array, narrowed
 from art_train.cluster.actors import Actor, ActorLost, Post, calling, spawn, wait_for_all
 from art_train.cluster.gpus import model_resources
 from art_train.cluster.replica import Replica
@@ -82,7 +82,7 @@ class ReplicaSet:
     @contextmanager
     def updating(self) -> Iterator[None]:
         yield
-        weights = ray.put([as_array(weight) for weight in trained(self._model)])
+        weights = ray.put([as_array(weight) for weight in self._model.network.adapter_weights])
         switching = []
         with self._lock:
             self._version, self._weights = self._version + 1, weights

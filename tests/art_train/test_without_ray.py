@@ -51,6 +51,15 @@ def test_a_mistake_is_named_before_anything_starts(project, options, words):
         evaluate(**options)
 
 
+def test_auto_does_not_wait_for_a_head_that_has_crashed(project, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setenv("RAY_TMPDIR", str(project))
+    (project / "ray").mkdir()
+    (project / "ray" / "ray_current_cluster").write_text("127.0.0.1:9")
+    with pytest.raises(ArtError, match="No Ray cluster answers"):
+        evaluate(ray="auto")
+
+
 def test_a_web_server_is_not_taken_for_a_head(project):
     with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:
         threading.Thread(target=server.handle_request).start()

@@ -11,6 +11,8 @@ import pytest
 import art_train
 from art_trace import ArtError, Store
 from art_train.cluster import connected
+from art_train.rollout.agents import running_agents
+from art_train.rollout.runner import Assignment
 from art_train.settings import RolloutSettings
 from tests.ray.nodes import eventually
 
@@ -109,6 +111,36 @@ def test_nothing_that_an_agent_started_outlives_a_killed_trainer(cluster, write_
             return True
 
     eventually(lambda: is_gone() and not cluster.running("ray::RolloutHost"), 30)
+
+
+def test_batches_overlap_and_a_rollout_that_keeps_losing_its_actor_is_not_the_models_fault(
+    cluster, write_agent, store
+):
+    write_agent("""
+        def agent(q):
+            if q == "waits":
+                os.system("exec sleep 613")
+            if q == "breaks":
+                os.kill(os.getppid(), 9)
+                time.sleep(600)
+            art.reward(1)
+    """)
+
+    def batch(q):
+        return [Assignment(scenario={"q": q}, group_id=q, temperature=1, seed=0, metadata={})]
+
+    settings = RolloutSettings("agent.py:agent", threads=1, **cluster.flags)
+    with running_agents(settings, store.path, print) as agents:
+        waiting = agents.start(batch("waits"), print)
+        eventually(lambda: cluster.running("sleep 613"))
+        assert agents.run(batch("quick"), print)[0][0].reward == 1
+        assert [t.status for t in store.trajectories("group_id = 'quick'")] == ["ok"]
+        waiting.cancel()
+        eventually(lambda: not cluster.running("sleep 613"), 30)
+
+        (outcome,), repeated = agents.run(batch("breaks"), print)
+        assert (outcome.exclusion, outcome.failure, len(repeated)) == ("engine_fault", None, 2)
+    assert not store.trajectories("status = 'running'")
 
 
 def test_the_trainers_gpu_goes_to_no_one_else_and_too_few_is_an_error(

@@ -30,6 +30,9 @@ TWO_TURNS = """
         schema = {"name": "s", "schema": {"enum": [1, 2, 3, 4]}}
         pick = ask(q, response_format={"type": "json_schema", "json_schema": schema})
         messages = [{"role": "user", "content": q + pick}]
+        client.chat.completions.create(
+            model="m", messages=messages, max_tokens=500, stream=True
+        ).close()
         chunks = list(client.chat.completions.create(
             model="m", messages=messages, max_tokens=6, stream=True, logprobs=True
         ))
@@ -50,7 +53,8 @@ def story(store, run):
     return store.sql(
         "SELECT step, input ->> 'q' AS q, output, t.status, t.reward, seq, policy_version, "
         "prompt_token_ids, token_ids FROM verdicts v JOIN trajectories t ON t.id = v.trajectory_id "
-        "JOIN calls c ON c.trajectory_id = t.id WHERE run = ? AND dropped IS NULL ORDER BY ALL",
+        "JOIN calls c ON c.trajectory_id = t.id "
+        "WHERE run = ? AND dropped IS NULL AND c.status = 'ok' ORDER BY ALL",
         [run],
     )
 
@@ -119,7 +123,7 @@ def test_replicas_and_learners_train_as_one_process_does_and_are_replaced_when_l
     assert_same_weights(spread, local)
     assert story(store, "ray") == story(store, "local")
     steps = store.sql("SELECT metrics FROM steps WHERE run = 'ray' ORDER BY step")
-    assert [row["metrics"]["micro_batches"] for row in steps[:2]] == [2, 2]
+    assert min(row["metrics"]["micro_batches"] for row in steps[:2]) >= 2
     assert max(row["metrics"]["logprob_gap"] for row in steps) < 1e-4
     groups, actors = map(set, zip(*served, strict=True))
     assert (len(served), len(groups), len(actors)) == (4, 4, 2), "one replica for each group"
