@@ -73,7 +73,8 @@ async def load(url: str) -> Result:
     return Result(calls / seconds, 1000 * median(alone), calls + len(alone))
 
 
-def run_rounds() -> list[dict[str, Result]]:
+def run_rounds() -> tuple[list[dict[str, Result]], list[float]]:
+    """Return each round's results, and the CPU milliseconds a call that folding it then took."""
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         folder, upstream = Path(name), stack.enter_context(provider())
         urls = {
@@ -82,19 +83,21 @@ def run_rounds() -> list[dict[str, Result]]:
             LITELLM: stack.enter_context(gateways.litellm(upstream, folder)),
             OURS: stack.enter_context(gateways.art_trace(upstream, folder)),
         }
-        rounds, calls = [], 0
+        rounds, folds, calls = [], [], 0
         for _ in range(1 + ROUNDS):
             rounds.append({side: asyncio.run(load(url)) for side, url in urls.items()})
             calls += rounds[-1][OURS].calls
             # Reading also finishes our folding, which would otherwise slow the next side down.
             query = "SELECT count(*) AS n FROM calls WHERE status = 'ok'"
+            start = time.process_time()
             if art.Store(folder / "store").sql(query) != [{"n": calls}]:
                 raise SystemExit("The proxy did not store every call.")
-    return rounds[1:]  # The first warms up.
+            folds.append(1000 * (time.process_time() - start) / rounds[-1][OURS].calls)
+    return rounds[1:], folds[1:]  # The first warms up.
 
 
 def measure() -> Iterator[Row]:
-    rounds = run_rounds()
+    rounds, folds = run_rounds()
 
     def rate(side: str) -> str:
         return f"{median(r[side].per_second for r in rounds):,.0f}"
@@ -122,6 +125,8 @@ def measure() -> Iterator[Row]:
         f" {LITELLM} adds {median(added(LITELLM)):.1f}",
         at_most=1 / 3,
     )
+    detail = "CPU time, outside the figures above; a reader or a low-priority process pays it"
+    yield Row("Folding a proxied call into the database", "ms", folds, detail)
 
 
 if __name__ == "__main__":

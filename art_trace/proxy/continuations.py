@@ -112,7 +112,7 @@ def _near_key(history: list[Message], reply: Message) -> int:
 
 def _as_sent(message: Message) -> Hashable:
     tool_calls = message.get("tool_calls")
-    return message.get("role"), _text(message), tool_calls and repr(tool_calls)
+    return message.get("role"), _text(message), repr(tool_calls) if tool_calls else None
 
 
 def _said(reply: Message) -> str:

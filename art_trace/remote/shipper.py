@@ -6,6 +6,7 @@ import atexit
 import os
 import sys
 import threading
+import time
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -84,8 +85,9 @@ class Shipper:
             self._outbox = Outbox(self._outbox.path)
             with closing(FileLock(self._outbox.path / folder.SHIPPING)) as turn:
                 # Taking turns only saves sending twice, so an exit does not wait for its own.
-                if turn.try_acquire() or is_final:
+                if is_final or (turn.try_acquire() and not _is_fresh(turn)):
                     self._ship()
+                    os.utime(turn.fd)
         except Undelivered as error:
             self._warn(error.topic, str(error))
         except Exception as error:
@@ -122,3 +124,8 @@ class Shipper:
             ("refused", self._address),
             f"{self._address} cannot take some records. {error} They are in the store {kept_in}.",
         )
+
+
+def _is_fresh(turn: FileLock) -> bool:
+    """Whether another process has just shipped. Each round makes every writer start a segment."""
+    return 0 <= time.time() - os.fstat(turn.fd).st_mtime < INTERVAL_SECONDS / 2

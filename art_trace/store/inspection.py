@@ -72,7 +72,14 @@ def _is_object(value: Any) -> bool:
 def _is_message(value: Any) -> bool:
     if not (_is_object(value) and _is_text(value.get("role"))):
         return False
-    return _optional(_list_of(_is_object))(value.get("tool_calls"))
+    return _optional(_list_of(_is_tool_call))(value.get("tool_calls"))
+
+
+def _is_tool_call(value: Any) -> bool:
+    if not (_is_object(value) and _is_object(function := value.get("function", {}))):
+        return False
+    texts = (value.get("id"), function.get("name"), function.get("arguments"))
+    return all(map(_optional(_is_text), texts))
 
 
 def _is_metrics(value: Any) -> bool:

@@ -158,6 +158,7 @@ GOOD = parcel_of(Trajectory(id="t", status="ok"))
         parcel_of(Trajectory(input=None)),
         parcel_of(Call(messages=[5])),
         parcel_of(Call(reply={"role": "assistant", "tool_calls": 5})),
+        parcel_of(Call(reply={"role": "assistant", "tool_calls": [{"id": []}]})),
         parcel_of(Call(messages=[{"role": "user", "content": "x" * 100_000}] * 3000)),
     ],
 )
