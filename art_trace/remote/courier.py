@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import encodings.idna  # noqa: F401  (Imported late, it could be half done when the agent forks.)
+import functools
 import http.client
 import os
+import ssl
 import zlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from art_trace.proxy import guards
 from art_trace.remote import protocol
@@ -31,10 +33,10 @@ class Courier:
     """One connection, for one thread. It is opened by the first parcel."""
 
     def __init__(self, address: Address) -> None:
-        kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
-        self._connection = kinds[address.scheme](
-            address.host, address.port, timeout=_TIMEOUT_SECONDS
-        )
+        connect: Callable[..., http.client.HTTPConnection] = http.client.HTTPConnection
+        if address.scheme == "https":
+            connect = functools.partial(http.client.HTTPSConnection, context=_tls())
+        self._connection = connect(address.host, address.port, timeout=_TIMEOUT_SECONDS)
         self._path = f"{address.prefix}/v1{protocol.ROUTE}"
 
     def deliver(self, parcel: Parcel) -> None:
@@ -71,3 +73,9 @@ class Courier:
 
     def close(self) -> None:
         self._connection.close()
+
+
+@functools.cache
+def _tls() -> ssl.SSLContext:
+    """Loading the certificates takes longer than a delivery."""
+    return ssl.create_default_context()
