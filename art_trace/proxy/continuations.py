@@ -11,6 +11,7 @@ import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from art_trace.records import Call, Message
 from art_trace.wire.shapes import as_object, as_objects, as_text, parse_object
@@ -29,6 +30,13 @@ class Turn:
     forgotten: bool = False
 
 
+class _Gist(NamedTuple):
+    """What a reply has in common with its echo."""
+
+    said: str
+    tool_calls: tuple[Hashable, ...]
+
+
 class Continuations:
     def __init__(self) -> None:
         self._waiting: dict[int, dict[Turn, None]] = {}
@@ -38,8 +46,10 @@ class Continuations:
     def add(self, call: Call) -> Turn:
         keys = []
         for reply in [call.reply or {}, *(other.reply for other in call.other_choices)]:
-            keys += [_exact_key(call.messages, reply), _near_key(call.messages, reply)]
-            keys += [hash(call_id) for call_id in _tool_call_ids(reply)]
+            gist = _gist(reply)
+            keys += [_exact_key(call.messages, gist), _near_key(call.messages, gist)]
+            if gist.tool_calls:
+                keys += map(hash, _tool_call_ids(reply))
         turn = Turn(call.trajectory_id, keys)
         self._file(turn)
         return turn
@@ -91,23 +101,24 @@ class Continuations:
 
 
 def _lookups(history: list[Message], echo: Message) -> Iterator[tuple[int, bool]]:
-    yield _exact_key(history, echo), True
+    gist = _gist(echo)
+    yield _exact_key(history, gist), True
     for call_id in _tool_call_ids(echo):
         yield hash(call_id), True
     # Some frameworks write a tool call out as text, id and all.
     for word in islice(_TOOL_CALL_ID.finditer(_text(echo)), _IDS_TRIED):
         yield hash(word[0]), False
-    yield _near_key(history, echo), False
+    yield _near_key(history, gist), False
 
 
-def _exact_key(history: list[Message], reply: Message) -> int:
-    return hash((*map(_as_sent, history), _said(reply), *_tool_calls(reply)))
+def _exact_key(history: list[Message], reply: _Gist) -> int:
+    return hash((*map(_as_sent, history), reply))
 
 
-def _near_key(history: list[Message], reply: Message) -> int:
+def _near_key(history: list[Message], reply: _Gist) -> int:
     """Survives a trimmed history, a system prompt with a clock in it, and an edited ending."""
     before = _as_sent(history[-1]) if history else None
-    return hash(("near", before, _said(reply)[:_OPENING_CHARACTERS], *_tool_calls(reply)))
+    return hash(("near", before, reply.said[:_OPENING_CHARACTERS], reply.tool_calls))
 
 
 def _as_sent(message: Message) -> Hashable:
@@ -115,8 +126,9 @@ def _as_sent(message: Message) -> Hashable:
     return message.get("role"), _text(message), repr(tool_calls) if tool_calls else None
 
 
-def _said(reply: Message) -> str:
-    return _text(reply).rpartition("</think>")[2].strip()
+def _gist(reply: Message) -> _Gist:
+    said = _text(reply).rpartition("</think>")[2].strip()
+    return _Gist(said, tuple(_tool_calls(reply)) if "tool_calls" in reply else ())
 
 
 def _text(message: Message) -> str:
