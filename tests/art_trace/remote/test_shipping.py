@@ -163,7 +163,9 @@ def test_an_outage_and_a_killed_agent_lose_nothing(start, store, tmp_path):
     [warning] = warnings_of(start(url, "agent('exited')"))
     assert "Is art-trace proxy running" in warning and str(tmp_path / "state") in warning
 
-    lasting = start(url, "agent('before'); print(flush=True); input(); agent(os.getenv('ART_TOKEN'))")
+    lasting = start(
+        url, "agent('before'); print(flush=True); input(); agent(os.getenv('ART_TOKEN'))"
+    )
     lasting.stdout.readline()
     with proxy_command(store.path, "--port", str(port), "--token", TOKEN) as proxy:
         eventually(lambda: not waiting(tmp_path))
@@ -316,7 +318,10 @@ def test_only_capture_takes_a_url(monkeypatch, capsys, tmp_path):
 
 @pytest.mark.parametrize(
     ("variables", "fix"),
-    [({"ART_STORE": "http://ann:hunter2@127.0.0.1:9"}, "ART_TOKEN"), ({"ART_OUTBOX": "file"}, "Set ART_OUTBOX")],
+    [
+        ({"ART_STORE": "http://ann:hunter2@127.0.0.1:9"}, "ART_TOKEN"),
+        ({"ART_OUTBOX": "file"}, "Set ART_OUTBOX"),
+    ],
 )
 def test_a_bad_setting_costs_the_agent_one_warning(start, tmp_path, variables, fix):
     (tmp_path / "file").touch()
