@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from art_train.learner.replies import SampledReply
-from art_train.model.attention import shared_length
+from art_train.model.blocks import shared_length
 
 
 def balanced_shares(replies: Sequence[SampledReply], learners: int) -> list[list[SampledReply]]:

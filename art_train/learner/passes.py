@@ -12,7 +12,8 @@ from torch import Tensor
 
 from art_train.learner.plan import Batch, Close, Row, Stem, plan
 from art_train.learner.tree import Leaf, PrefixTree
-from art_train.model.attention import Branch, Indices, TreeAttention
+from art_train.model.attention import TreeAttention
+from art_train.model.blocks import Branch, Indices
 from art_train.model.network import Network
 
 _CPU_PASS_SIZE = 512

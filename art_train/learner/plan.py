@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from art_train.learner.tree import Leaf
-from art_train.model.attention import Branch, Indices
+from art_train.model.blocks import Branch, Indices
 
 MAX_FORKED_PATH = 32_768
 """A pass's masks grow with the length of its paths, and a plain row needs none."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from art_train.model.attention import Indices, shared_length
+from art_train.model.blocks import Indices, shared_length
 
 
 @dataclass

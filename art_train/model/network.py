@@ -17,7 +17,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from art_trace import ArtError
 from art_train.model import attention
-from art_train.model.attention import Branch, Indices, TreeAttention
+from art_train.model.attention import TreeAttention
+from art_train.model.blocks import Branch, Indices
 
 
 @dataclass(frozen=True)

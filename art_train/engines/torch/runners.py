@@ -14,7 +14,8 @@ from torch import Tensor
 from art_trace import ArtError
 from art_train.engines.torch.prefix_cache import ROOT, PrefixCache
 from art_train.engines.torch.sequence import Sequence
-from art_train.model.attention import Branch, TreeAttention
+from art_train.model.attention import TreeAttention
+from art_train.model.blocks import Branch
 from art_train.model.loading import is_out_of_memory
 from art_train.model.network import CacheLayout, Network
 
