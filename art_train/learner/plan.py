@@ -109,8 +109,8 @@ class _Planner:
         depth = 0
         for stem in self._open:
             start, end = stem.branch.first_new, min(len(stem.branch.slots), len(leaf.nodes))
-            depth += np.count_nonzero(stem.branch.slots[start:end] == leaf.nodes[start:end])
-        return int(depth)
+            depth += int(np.count_nonzero(stem.branch.slots[start:end] == leaf.nodes[start:end]))
+        return depth
 
     def _missing(self, leaf: Leaf) -> int:
         return len(leaf.nodes) - self._covered(leaf)

@@ -91,7 +91,8 @@ class TreeAttention:
 def _pick(parts: list[Tensor], slots: Tensor) -> Tensor:
     """Pick [*slots, heads, size] out of parts that are [tokens, heads, size]."""
     whole = torch.cat(parts) if len(parts) > 1 else parts[0]
-    return torch.nn.functional.embedding(slots, whole.flatten(1)).unflatten(-1, whole.shape[1:])
+    picked = torch.nn.functional.embedding(slots, whole.flatten(1))
+    return picked.view(*slots.shape, *whole.shape[1:])
 
 
 def _gathering_again(

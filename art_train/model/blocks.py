@@ -130,5 +130,5 @@ def _padded(paths: list[Indices], block_cost: int) -> Iterator[Block]:
 def _rows(paths: list[Indices], width: int) -> Block:
     # Padding repeats a real slot: one that was never written may hold NaN, which no mask removes.
     key_slots = np.stack([np.resize(path, width) for path in paths])
-    last = np.array([len(path) - 1 for path in paths], dtype=np.int32)
-    return Block(key_slots, last[:, None, None] - np.arange(width, dtype=np.int32))
+    distance = np.subtract.outer([len(path) - 1 for path in paths], np.arange(width))
+    return Block(key_slots, distance[:, None].astype(np.int32))

@@ -25,6 +25,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--max-staleness", type=int, default=0)
     options = parser.parse_args()
 
     result = art_train.online(
@@ -36,6 +37,7 @@ def main():
         steps=options.steps,
         lr=1.5e-4,
         seed=options.seed,
+        max_staleness=options.max_staleness,
     )
 
     before = evaluated(result["run"], 0)
