@@ -1,6 +1,7 @@
 """JSON through msgspec, which is several times faster than the standard library but stricter.
 
 Each function raises where the two might differ, and its caller then takes the standard way.
+It spells some floats in its own way, so nothing that is hashed or kept may come from it.
 msgspec is imported only once there is something to record.
 """
 
@@ -22,12 +23,6 @@ def dumps(value: Any) -> bytes:
     text: bytes = codec.encode(value)
     if codec.decode(text) != value:
         raise ValueError("not plain JSON")
-    return text
-
-
-def sorted_dumps(value: Any) -> bytes:
-    """For hashing what a parser produced. It raises only for a lone surrogate."""
-    text: bytes = _codec().encode(value, order="sorted")
     return text
 
 

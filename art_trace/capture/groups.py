@@ -7,7 +7,6 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from art_trace import fastjson
 from art_trace.capture.secrets import Secrets, secrecy
 from art_trace.capture.snapshot import Snapshot
 from art_trace.records import Message
@@ -46,7 +45,4 @@ def group_id(*parts: object) -> str:
 
 def group_of_opening(messages: list[Message]) -> str:
     """The same opening prompt means the same group."""
-    try:
-        return hashlib.sha256(fastjson.sorted_dumps(messages)).hexdigest()[:32]
-    except Exception:
-        return group_id(messages)
+    return group_id(messages)

@@ -28,6 +28,8 @@ _PROVIDER_KEY = re.compile(r"sk-(?<![\w-]sk-)(?=[\w-]{0,60}\d)[\w-]{20,}", re.AS
 # In JSON a key may follow an escape such as \n, which ends in a letter.
 _PROVIDER_KEY_IN_JSON = re.compile(r"sk-[\w-]{20}", re.ASCII)
 _ESCAPED_IN_JSON = re.compile(r'["\\]|[^ -~]')
+# PHP writes "/" as "\/", and Go, Gson and .NET write some of the others as "\u00..".
+_ESCAPED_BY_SOME = re.compile(r"[/<>&'=+`]")
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]{0,256}:)[^/\s@]{1,256}(?=@)")
 _URL_PARAMETER = re.compile(r"([?&]([\w-]{1,64})=)[^&#\s'\"]+")
 
@@ -94,6 +96,8 @@ class Secrets:
     def may_be_in(self, json_text: str) -> bool:
         for value in self._values:
             if value in json_text or _ESCAPED_IN_JSON.search(value):
+                return True
+            if _ESCAPED_BY_SOME.search(value) and ("\\/" in json_text or "\\u00" in json_text):
                 return True
         return _PROVIDER_KEY_IN_JSON.search(json_text) is not None
 

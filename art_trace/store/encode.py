@@ -12,7 +12,7 @@ from typing import Any
 
 from art_trace.records import Call, Reward, Step, Trajectory, Verdict
 from art_trace.store import lines
-from art_trace.store.jsontext import dumps
+from art_trace.store.jsontext import quick_dumps
 
 Record = Call | Trajectory | Reward | Verdict | Step
 
@@ -37,7 +37,7 @@ class Encoder:
     """The state of one segment. If what it returned was not written, it must be thrown away."""
 
     def __init__(self) -> None:
-        self._lines = [dumps([lines.HEADER, lines.VERSION])]
+        self._lines = [quick_dumps([lines.HEADER, lines.VERSION])]
         self._texts: dict[bytes, int] = {}
         self._sequence_count = 0
         self._recent: OrderedDict[tuple[str, str], deque[tuple[int, bytes]]] = OrderedDict()
@@ -46,15 +46,16 @@ class Encoder:
     def add(self, record: Record, written_at: int) -> None:
         kind = kind_of(record)
         line = [kind, written_at, *_GET_FIELDS[kind](record)]
+        key_of = _key if kind == "call" else _json_key
         for field in lines.TEXT_FIELDS[kind]:
             value = getattr(record, field)
-            if value is None or len(key := _key(value)) <= _SHORT_KEY_BYTES:
+            if value is None or len(key := key_of(value)) <= _SHORT_KEY_BYTES:
                 line.append([value])
             else:
                 line.append(self._number(key, value))
         if isinstance(record, Call):
             line += self._call_content(record)
-        self._lines.append(dumps(line))
+        self._lines.append(quick_dumps(line))
 
     def take(self) -> bytes:
         self._lines.append(b"")
@@ -66,7 +67,7 @@ class Encoder:
         number = self._texts.get(key)
         if number is None:
             number = self._texts[key] = len(self._texts)
-            self._lines.append(b'["text",%d,%b]' % (number, dumps(value)))
+            self._lines.append(b'["text",%d,%b]' % (number, quick_dumps(value)))
         return number
 
     def _call_content(self, call: Call) -> list[Any]:
@@ -131,13 +132,25 @@ def _key(value: Any) -> bytes:
     """Bytes that only a value with the same JSON has. Every call repeats its history and tools.
 
     marshal copies where JSON has to escape, and unlike `==` it tells 1 from True and minds order.
+    It suits only what was parsed from JSON: it takes any array for its bytes, and never finishes
+    a value that holds itself twice.
     """
     try:
         key = marshal.dumps(value, _MARSHAL_VERSION)
-    except ValueError:  # Not built-in types alone, or a cycle.
-        key = b"json" + dumps(value)
-    # Keys stay in memory as long as the segment is open.
-    return key if len(key) <= _LONG_KEY_BYTES else b"sha256" + hashlib.sha256(key).digest()
+    except ValueError:  # Not built-in types alone, or too deep.
+        return _json_key(value)
+    return key if len(key) <= _LONG_KEY_BYTES else _digest(key)
+
+
+def _json_key(value: Any) -> bytes:
+    """As `_key`, for any value."""
+    key = b"json" + quick_dumps(value)
+    return key if len(key) <= _LONG_KEY_BYTES else _digest(key)
+
+
+def _digest(key: bytes) -> bytes:
+    """Keys stay in memory as long as the segment is open."""
+    return b"sha256" + hashlib.sha256(key).digest()
 
 
 def _shared_bytes(a: bytes, b: bytes) -> int:

@@ -29,14 +29,6 @@ def dumps(value: Any) -> bytes:
     What JSON cannot hold is replaced by the nearest thing it can, and `value` is left as it was.
     """
     try:
-        fast = fastjson.dumps(value)
-        if len(fast) <= 2 * MAX_DEPTH or fast.count(b"{") + fast.count(b"[") <= MAX_DEPTH:
-            return fast
-        if not _is_too_deep(value):
-            return fast
-    except Exception:
-        pass
-    try:
         text = _encode(value)
         if text.count("{") + text.count("[") > MAX_DEPTH and _is_too_deep(value):
             text = _encode(_plain(value, []))
@@ -46,6 +38,19 @@ def dumps(value: Any) -> bytes:
         return text.encode()
     except UnicodeEncodeError:
         return whole_characters(text).encode()
+
+
+def quick_dumps(value: Any) -> bytes:
+    """As `dumps`, for text that will be parsed and not kept: 1e-05 may be spelled 0.00001."""
+    try:
+        fast = fastjson.dumps(value)
+        if len(fast) <= 2 * MAX_DEPTH or fast.count(b"{") + fast.count(b"[") <= MAX_DEPTH:
+            return fast
+        if not _is_too_deep(value):
+            return fast
+    except Exception:
+        pass
+    return dumps(value)
 
 
 def loads(text: str | bytes) -> Any:

@@ -1,13 +1,19 @@
 """msgspec changes how fast JSON is read and written, and never what it says."""
 
+import hashlib
 import json
+import subprocess
 import sys
+from array import array
 from collections import OrderedDict
+from types import ModuleType
 
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from art_trace import fastjson
+from art_trace.capture.groups import group_of_opening
 from art_trace.records import Call, Trajectory, row_of
 from art_trace.store import Store, jsontext
 from art_trace.wire.shapes import parse_object
@@ -21,7 +27,7 @@ values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(s
 @example([2**64, -(2**63) - 1, 10**400, -0.0, 1e16, 5e-324, 1.0, True])
 @example([float("nan"), None])
 def test_both_directions_are_exact(value):
-    assert repr(json.loads(jsontext.dumps(value))) == repr(value)
+    assert repr(json.loads(jsontext.quick_dumps(value))) == repr(value)
     assert repr(jsontext.loads(json.dumps(value))) == repr(value)
     assert repr(parse_object(json.dumps({"v": value}).encode())) == repr({"v": value})
 
@@ -37,9 +43,61 @@ def test_values_that_only_compare_equal_are_stored_apart(tmp_path):
 def test_recording_does_not_depend_on_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "msgspec.json", None)
     monkeypatch.setattr(fastjson, "_codec", fastjson._codec.__wrapped__)
-    assert parse_object(jsontext.dumps({"a": ["é"]})) == {"a": ["é"]}
+    assert parse_object(jsontext.quick_dumps({"a": ["é"]})) == {"a": ["é"]}
 
 
 def test_a_row_has_every_field_but_the_calls():
     fields = {name: object() for name in Trajectory.__slots__}
     assert row_of(Trajectory(**fields)) == Trajectory(**fields | {"calls": []})
+
+
+@pytest.fixture
+def without_msgspec(monkeypatch):
+    return lambda: monkeypatch.setattr(fastjson, "_codec", lambda: ModuleType("missing"))
+
+
+def test_an_openings_group_is_fixed_for_good():
+    messages = [{"role": "user", "content": "é", "weight": 1e-5}]
+    spelled = rb'[[{"content": "\u00e9", "role": "user", "weight": 1e-05}]]'
+    assert group_of_opening(messages) == hashlib.sha256(spelled).hexdigest()[:32]
+
+
+def test_stored_text_and_its_digest_do_not_depend_on_it(tmp_path, without_msgspec):
+    odd = {"floats": [1e-5, 1e-7, 1e16], "big": 2**70, "text": "é\0\x7f\u2028"}
+
+    def texts_of(store):
+        call = Call(messages=[user(odd)], params=odd, usage=odd, sampling={"t": 1e-7})
+        save(store, "t", call, input=odd, output=1e16)
+        return (
+            store.sql("SELECT digest, body FROM internal.texts ORDER BY id"),
+            store.sql("SELECT usage::VARCHAR FROM internal.calls"),
+            store.sql("SELECT input::VARCHAR, output::VARCHAR FROM trajectories"),
+        )
+
+    with_it = texts_of(Store(tmp_path / "with"))
+    without_msgspec()
+    assert texts_of(Store(tmp_path / "without")) == with_it
+
+
+def test_arrays_with_the_same_bytes_are_stored_apart(tmp_path):
+    zeros = [array("d", [0] * 8), array("i", [0] * 16), bytes(64)]
+    store = Store(tmp_path)
+    for number, output in enumerate(zeros):
+        save(store, str(number), output=output)
+    assert [t.output for t in store.trajectories()] == [[0.0] * 8, [0] * 16, "\0" * 64]
+
+
+def test_a_value_that_holds_itself_twice_is_written_at_once():
+    code = """
+import resource
+from art_trace.records import Trajectory
+from art_trace.store.encode import Encoder
+resource.setrlimit(resource.RLIMIT_CPU, (5, 5))
+tree = {}
+tree["left"] = tree["right"] = tree
+encoder = Encoder()
+encoder.add(Trajectory(output=tree), 1)
+print(encoder.take().count(b"<circular reference>"))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "2\n"

@@ -1,0 +1,23 @@
+"""Other languages' JSON writers escape characters that Python's leaves alone."""
+
+import json
+
+import pytest
+
+from art_trace.capture.recorder import Recorder
+from art_trace.capture.secrets import MASK, Secrets
+from art_trace.wire.chat import parse_request
+
+SECRET = "wJalr/K7MDENG+bPx&Rfi="
+
+
+@pytest.mark.parametrize(
+    ("character", "escape"), [("/", r"\/"), ("+", r"\u002B"), ("&", r"\u0026"), ("=", r"\u003d")]
+)
+def test_a_credential_is_masked_however_the_client_spelled_it(character, escape):
+    recorder = Recorder(None, None, Secrets())
+    recorder.secrets.add_request("http://127.0.0.1/v1", [("authorization", f"Bearer {SECRET}")])
+    body = {"messages": [{"role": "user", "content": SECRET}]}
+    sent = json.dumps(body).replace(character, escape)
+    clean = recorder.clean_call(parse_request(json.loads(sent)), sent)
+    assert clean.messages[0]["content"] == MASK
