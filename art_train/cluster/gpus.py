@@ -14,13 +14,15 @@ from art_trace import ArtError
 from art_train.cluster.actors import calling, spawn
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+_SUBMITTED_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _RESERVING_SECONDS = 60
 
 
 def model_resources(device: str) -> dict[str, Any]:
     """No CPU is claimed, so that rollout workers, which start first, cannot crowd a model out."""
     on_gpu = device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources())
-    return {"num_cpus": 0, "num_gpus": int(on_gpu)}
+    # Ray places an actor that claims nothing at random, so a token of memory gets them spread.
+    return {"num_cpus": 0, "num_gpus": int(on_gpu), "memory": 2**20}
 
 
 class Reservation:
@@ -33,7 +35,8 @@ def trainers_gpu(device: str) -> Iterator[None]:
     """The trainer is no actor, so Ray would hand the GPU that it uses to a replica or a learner."""
     node = ray.get_runtime_context().get_node_id()
     offered = next(n["Resources"] for n in ray.nodes() if n["NodeID"] == node)
-    if device not in ("auto", "cuda") or "GPU" not in offered or ray.get_gpu_ids():
+    came_with_the_job = _SUBMITTED_JOB in os.environ and os.environ.get(_VISIBLE)
+    if device not in ("auto", "cuda") or "GPU" not in offered or came_with_the_job:
         yield
         return
     here = NodeAffinitySchedulingStrategy(node, soft=False)

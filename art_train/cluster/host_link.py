@@ -19,6 +19,8 @@ from art_train.rollout.gateway import Gateway
 from art_train.rollout.messages import Ready, Run
 
 _STOPPING_SECONDS = 15
+_SILENT_SECONDS = 60.0
+"""It reports every few seconds. Ray notices a silent node, but not a frozen actor on a live one."""
 _REPLY_FIELDS = (
     *("status", "reply", "finish_reason", "other_choices", "usage"),
     *("token_ids", "logprobs", "policy_version"),
@@ -111,7 +113,11 @@ class HostLink:
         is_last = False
         while not is_last:
             is_last = self._stopped
-            report: Report = await self._actor.report.remote()
+            try:
+                async with asyncio.timeout(_SILENT_SECONDS):
+                    report: Report = await self._actor.report.remote()
+            except TimeoutError:
+                raise ActorLost(f"it was silent for {_SILENT_SECONDS:.0f} seconds") from None
             if report.parcels:
                 await asyncio.to_thread(self._store, report.parcels)
             for trajectory_id, ending in report.endings:

@@ -30,6 +30,9 @@ from art_train.seeds import derive_seed
 
 _Parser = ReplyParser | ShippedParser
 
+_WORTH_A_THREAD = 2000
+"""Characters, which take about a millisecond to tokenize."""
+
 
 class Policy:
     def __init__(
@@ -54,7 +57,7 @@ class Policy:
     ) -> AsyncGenerator[None]:
         """Fill in the call's replies, tokens and logprobs, and yield whenever they have grown."""
         request = read_request(call)
-        text, prompt = self._prompt(request)
+        text, prompt = await self._prompt(request)
         reasoning = self._template.reasoning_after(text)
         grammar = self._grammar(request, reasoning)
         parser = self._parser(request, text, reasoning)
@@ -100,7 +103,7 @@ class Policy:
     def token_bytes(self, token: int) -> bytes:
         return self._vocabulary.to_bytes([token])
 
-    def _prompt(self, request: ChatRequest) -> tuple[str, list[int]]:
+    async def _prompt(self, request: ChatRequest) -> tuple[str, list[int]]:
         try:
             text = self._template.render(request.messages, request.tools, request.template_options)
         except TemplateRefusal as error:
@@ -108,7 +111,7 @@ class Policy:
             raise ProviderError(message, param="messages") from error
         limit = self._engine.context_limit
         too_long = self._template.surely_exceeds(text, limit)
-        prompt = [] if too_long else self._template.encode(text)
+        prompt = [] if too_long else await self._encode(text)
         if too_long or len(prompt) >= limit:
             # Frameworks recognise an overflow by the opening words.
             raise ProviderError(
@@ -118,6 +121,12 @@ class Policy:
                 param="messages",
             )
         return text, prompt
+
+    async def _encode(self, text: str) -> list[int]:
+        """Most of a call's cost. Tokenizers release the GIL, so other calls need not wait."""
+        if len(text) < _WORTH_A_THREAD:
+            return self._template.encode(text)
+        return await asyncio.to_thread(self._template.encode, text)
 
     def _parser(self, request: ChatRequest, prompt: str, reasoning: Reasoning) -> _Parser:
         template, tools = self._template, request.callable_tools

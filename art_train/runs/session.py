@@ -101,8 +101,8 @@ class Session:
             )
         elif metrics.recomputed_batches:
             self.console.warn(
-                f"Some calls are longer than --token-budget {budget}, so their activations are "
-                "recomputed to save memory. Raise it to go faster."
+                f"Some activations do not fit in --token-budget {budget}, so they are computed "
+                "twice to save memory. Raise it to go faster."
             )
         return asdict(metrics)
 

@@ -114,14 +114,18 @@ def test_nothing_that_an_agent_started_outlives_a_killed_trainer(cluster, write_
 
 
 def test_batches_overlap_and_a_rollout_that_keeps_losing_its_actor_is_not_the_models_fault(
-    cluster, write_agent, store
+    cluster, write_agent, store, monkeypatch
 ):
+    monkeypatch.setattr("art_train.cluster.host_link._SILENT_SECONDS", 7)
     write_agent("""
+        import signal
         def agent(q):
             if q == "waits":
                 os.system("exec sleep 613")
             if q == "breaks":
-                os.kill(os.getppid(), 9)
+                frozen = os.path.exists("frozen")
+                open("frozen", "w").close()
+                os.kill(os.getppid(), signal.SIGKILL if frozen else signal.SIGSTOP)
                 time.sleep(600)
             art.reward(1)
     """)

@@ -119,6 +119,7 @@ def test_replicas_and_learners_train_as_one_process_does_and_are_replaced_when_l
     spread = train(
         TWO_TURNS, scenarios, run="ray", engines=2, learners=2, **options, **cluster.flags
     )
+    said = capfd.readouterr().err
 
     assert_same_weights(spread, local)
     assert story(store, "ray") == story(store, "local")
@@ -128,5 +129,4 @@ def test_replicas_and_learners_train_as_one_process_does_and_are_replaced_when_l
     groups, actors = map(set, zip(*served, strict=True))
     assert (len(served), len(groups), len(actors)) == (4, 4, 2), "one replica for each group"
     assert listening == {"127.0.0.1"}
-    said = capfd.readouterr().err
     assert all(f"{who} was lost" in said for who in ("A worker", "A learner", "An engine replica"))

@@ -159,12 +159,12 @@ def test_a_resumed_replay_with_a_real_helper_that_dies_ends_as_one_learners_does
 
     monkeypatch.setattr(Session, "update", watched)
     shared = art_train.replay(run="shared", epochs=3, learners=2, **options)
+    assert capfd.readouterr().err.count("A learner was ended by signal 9") == 1
     error = tiny.relative_error(traces.weights(shared), traces.weights(alone))
     print(f"relative error of the weights: {error:.1e}")
     assert error < 1e-4 and shared["updates"] == 6
     steps = store.sql("SELECT metrics FROM steps WHERE run = 'shared' ORDER BY step")
     assert [row["metrics"]["micro_batches"] for row in steps] == [1, 1, 2, 2, 2, 1]
-    assert capfd.readouterr().err.count("A learner was ended by signal 9") == 1
     assert listening == {"127.0.0.1"}
 
 
