@@ -85,6 +85,11 @@ def local_engine(
     overlap: bool = False,
 ) -> AbstractContextManager[Engine]:
     if not uses_vllm(settings, model.network):
+        if overlap and model.network.device.type == "mps":
+            raise ArtError(
+                "--max-staleness samples and learns on two threads, which torch's MPS back end "
+                "does not survive. Drop it, or add --device cpu."
+            )
         return closing(
             TorchEngine(
                 model.network,

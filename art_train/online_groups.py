@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 
 from art_trace.trainer_api import new_id
 from art_train.learner.replies import SampledReply, sampled_replies
@@ -22,6 +20,8 @@ from art_train.settings import OnlineSettings
 
 @dataclass
 class Group:
+    draw: int
+    """Its position in the run's order of scenarios."""
     judged: list[Judged] = field(default_factory=list)
     repeated: list[Judged] = field(default_factory=list)
     """Attempts whose place another took."""
@@ -51,13 +51,16 @@ class GroupMaker:
         self._settings = settings
         self._session = session
         self._judge = judge
-        drawn = sum(metrics["groups"] for metrics in session.progress.history)
-        self._order = islice(enumerate(shuffled_forever(scenarios, settings.seed)), drawn, None)
+        drawn, owed = session.progress.drawn, set(session.progress.owed)
+        order = enumerate(shuffled_forever(scenarios, settings.seed))
+        self._order = (item for item in order if item[0] >= drawn or item[0] in owed)
+        self._draws: dict[str, int] = {}
 
     def draw(self) -> list[Assignment]:
         """The rollouts of the next scenario."""
         settings, session, group_id = self._settings, self._session, new_id()
         index, scenario = next(self._order)
+        self._draws[group_id] = index
         batch, place = divmod(index, settings.groups)
         step = session.progress.step + 1
         return [
@@ -76,7 +79,8 @@ class GroupMaker:
         if self._judge is not None:
             judge_outcomes(self._judge, outcomes)
         judged = judge_for_training(outcomes, self._settings.penalty)
-        groups: defaultdict[str, Group] = defaultdict(Group)
+        ids = dict.fromkeys(outcome.group_id for outcome in outcomes)
+        groups = {group_id: Group(self._draws.pop(group_id)) for group_id in ids}
         for item in judged:
             group = groups[item.outcome.group_id]
             group.judged.append(item)
@@ -84,6 +88,11 @@ class GroupMaker:
         for item in self._session.logbook.rollouts(judged, repeated)[len(judged) :]:
             groups[item.outcome.group_id].repeated.append(item)
         return list(groups.values())
+
+    def stop(self) -> None:
+        """Send the judge nothing more."""
+        if self._judge is not None:
+            self._judge.stop()
 
     def _replies(self, item: Judged) -> list[SampledReply]:
         if item.dropped is not None or item.advantage is None:

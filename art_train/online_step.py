@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from art_train.engines.contract import Engine
+from art_train.learner.replies import SampledReply
 from art_train.online_groups import Group
 from art_train.online_supply import Supply
 from art_train.runs.metrics import batch_metrics, entropy
@@ -35,14 +36,24 @@ class Stepper:
             if self.settings.max_staleness:
                 updates = self.session.progress.updates
                 metrics["staleness"] = fmean(updates - group.version for group in trained)
-            with self.engine.updating():
-                metrics |= self.session.update([r for group in trained for r in group.replies])
+            metrics |= self._update([reply for group in trained for reply in group.replies])
+        self.session.progress.use_scenarios([group.draw for group in groups])
         ended = time.perf_counter()
         return _attempts(groups), metrics | {
             "seconds": ended - started,
             "rollout_seconds": supplied - started,
             "update_seconds": ended - supplied,
         }
+
+    def _update(self, replies: Sequence[SampledReply]) -> dict[str, Any]:
+        holds = self.supply.holds
+        holds.set(holding=True)
+        with self.engine.updating():
+            holds.set(holding=not self.engine.samples_during_updates)
+            metrics = self.session.update(replies)
+            holds.set(holding=True)
+        holds.set(holding=False)
+        return metrics
 
     def finish(self) -> None:
         """Count, with the last step, the rollouts that no step came for."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from art_train.online_groups import Group, GroupMaker
@@ -14,13 +15,32 @@ from art_train.rollout.outcome import Outcome
 from art_train.runs.session import Session
 from art_train.settings import OnlineSettings
 
-_TRIES_PER_PLACE = 4
+_SPARE_TRIES_PER_PLACE = 3
 """When nearly every group has equal rewards, a step makes do with what it has found."""
+_MUCH_OF_A_TIMEOUT = 0.05
 
 _Rollouts = Future[tuple[list[Outcome], list[Outcome]]]
 
 
+class Holds:
+    """Adds up the time for which updates have kept the engine from answering."""
+
+    def __init__(self) -> None:
+        # One value, so that other threads read both halves as of the same moment.
+        self._state: tuple[float, float | None] = (0.0, None)
+
+    @property
+    def seconds(self) -> float:
+        past, since = self._state
+        return past if since is None else past + time.monotonic() - since
+
+    def set(self, *, holding: bool) -> None:
+        self._state = (self.seconds, time.monotonic() if holding else None)
+
+
 class Supply(Protocol):
+    holds: Holds
+
     def take(self) -> list[Group]:
         """Return the groups of the next step, those that were dropped included."""
 
@@ -40,6 +60,7 @@ class InTurn:
         self._console = session.console
         self._agents = agents
         self._maker = maker
+        self.holds = Holds()
 
     def take(self) -> list[Group]:
         assignments = [one for _ in range(self._groups) for one in self._maker.draw()]
@@ -54,10 +75,23 @@ class InTurn:
         """Nothing runs between steps."""
 
 
-class Ahead:
-    """Keeps the groups of this step and the next `--max-staleness` under way, from a thread.
+@dataclass(eq=False)
+class _Place:
+    """Room for one group that trains. It tries one scenario after another until it has one."""
 
-    Any more would be too old by the time their turn came. A step takes whichever finish first.
+    step: int
+    """The step that it was opened for, whose spare tries it uses."""
+    groups: list[Group] = field(default_factory=list)
+
+    @property
+    def is_filled(self) -> bool:
+        return bool(self.groups[-1].replies)
+
+
+class Ahead:
+    """Keeps the places of this step and the next `--max-staleness` under way, a thread for each.
+
+    Any more would be too old by the time their turn came. A step takes whichever fill first.
     """
 
     def __init__(
@@ -68,59 +102,61 @@ class Ahead:
         self._agents = agents
         self._maker = maker
         self._changed = threading.Condition()
-        self._running: set[_Rollouts] = set()
-        self._scored: deque[Group] = deque()
-        self._places = 0
-        """How many more groups the steps in sight need."""
-        self._tries = 0
-        """How many more those steps would look at."""
-        self._last_step_in_sight = session.progress.step
+        self._working = 0
+        self._ended: list[_Place] = []
+        self._rollouts: set[_Rollouts] = set()
+        self._spare_tries: dict[int, int] = {}
         self._error: BaseException | None = None
         self._closed = False
-        threading.Thread(target=self._work, name="art-supply", daemon=True).start()
+        self.holds = Holds()
 
     def take(self) -> list[Group]:
-        size, taken, full = self._settings.groups, list[Group](), 0
+        size, step = self._settings.groups, self._session.progress.step + 1
+        taken = list[_Place]()
         with self._changed, self._session.console.bar("rollouts", size, "group") as bar:
-            self._look_ahead()
-            while full < size and len(taken) < _TRIES_PER_PLACE * size:
-                self._wait_for(lambda: bool(self._scored))
-                taken.append(group := self._scored.popleft())
-                if group.replies and self._is_stale(group):
-                    group.drop("stale")
-                    self._places += 1
-                    self._changed.notify_all()
-                full += bool(group.replies)
-                bar.update(bool(group.replies))
-            # What this step left unfilled, or did not need to try, is not for later ones.
-            self._places -= size - full
-            self._tries -= _TRIES_PER_PLACE * size - len(taken)
-        return taken
+            self._open_places(step)
+            while len(taken) < size:
+                place = self._next_for(step)
+                if place.is_filled and self._is_stale(place.groups[-1]):
+                    place.groups[-1].drop("stale")
+                    self._start(place)
+                else:
+                    taken.append(place)
+                    bar.update()
+        return [group for place in taken for group in place.groups]
 
     def finish(self) -> list[Group]:
         with self._changed:
-            self._tries = 0
-            self._wait_for(lambda: not self._running)
-        for group in self._scored:
+            self._spare_tries = dict.fromkeys(self._spare_tries, 0)
+            self._wait_for(lambda: not self._working)
+        groups = [group for place in self._ended for group in place.groups]
+        for group in groups:
             group.drop("unused")
-        return list(self._scored)
+        return groups
 
     def close(self) -> None:
+        self._maker.stop()
         with self._changed:
             self._closed = True
-            self._changed.notify_all()
-            running = list(self._running)
-        for rollouts in running:
-            rollouts.cancel()
+            for rollouts in self._rollouts:
+                rollouts.cancel()
 
-    def _look_ahead(self) -> None:
+    def _open_places(self, step: int) -> None:
         settings = self._settings
-        last = min(self._session.progress.step + 1 + settings.max_staleness, settings.steps)
-        groups = (last - self._last_step_in_sight) * settings.groups
-        self._last_step_in_sight = last
-        self._places += groups
-        self._tries += _TRIES_PER_PLACE * groups
-        self._changed.notify_all()
+        for later in range(step, min(step + settings.max_staleness, settings.steps) + 1):
+            if later not in self._spare_tries:
+                self._spare_tries[later] = _SPARE_TRIES_PER_PLACE * settings.groups
+                for _ in range(settings.groups):
+                    self._start(_Place(later))
+
+    def _next_for(self, step: int) -> _Place:
+        # Useless groups are often the quickest. Later steps' must not crowd out this one's.
+        def candidates() -> Iterator[_Place]:
+            return (place for place in self._ended if place.is_filled or place.step <= step)
+
+        self._wait_for(lambda: any(candidates()))
+        self._ended.remove(place := next(candidates()))
+        return place
 
     def _is_stale(self, group: Group) -> bool:
         return self._session.progress.updates - group.version > self._settings.max_staleness
@@ -130,40 +166,41 @@ class Ahead:
         if self._error is not None:
             raise self._error
 
-    def _work(self) -> None:
+    def _start(self, place: _Place) -> None:
+        self._working += 1
+        arguments = (place, self._roll_out())
+        threading.Thread(target=self._fill, args=arguments, name="art-place", daemon=True).start()
+
+    def _roll_out(self) -> _Rollouts:
+        self._rollouts.add(rollouts := self._agents.start(self._maker.draw(), lambda: None))
+        return rollouts
+
+    def _fill(self, place: _Place, rollouts: _Rollouts) -> None:
         try:
-            while finished := self._next_finished():
-                results = [rollouts.result() for rollouts in finished]
-                # Outside the lock, since a judge takes its time.
-                groups = self._maker.score(
-                    [outcome for outcomes, _ in results for outcome in outcomes],
-                    [outcome for _, repeated in results for outcome in repeated],
-                )
+            while True:
+                place.groups += self._score(rollouts)
                 with self._changed:
-                    self._running.difference_update(finished)
-                    self._scored += groups
-                    self._places += sum(not group.replies for group in groups)
-                    self._changed.notify_all()
+                    self._rollouts.remove(rollouts)
+                    if place.is_filled or self._closed or not self._spare_tries[place.step]:
+                        self._working -= 1
+                        self._ended.append(place)
+                        self._changed.notify_all()
+                        return
+                    self._spare_tries[place.step] -= 1
+                    rollouts = self._roll_out()
         except BaseException as error:  # The training thread raises it.
             with self._changed:
-                self._error = error
+                self._error = self._error or error
                 self._changed.notify_all()
 
-    def _next_finished(self) -> list[_Rollouts]:
-        """Start groups whenever there is room, until some have finished or the run is over."""
-        with self._changed:
-            while not self._closed:
-                while self._places > 0 and self._tries > 0:
-                    self._places -= 1
-                    self._tries -= 1
-                    rollouts = self._agents.start(self._maker.draw(), lambda: None)
-                    self._running.add(rollouts)
-                    rollouts.add_done_callback(self._wake)
-                if finished := [rollouts for rollouts in self._running if rollouts.done()]:
-                    return finished
-                self._changed.wait()
-        return []
-
-    def _wake(self, _: _Rollouts) -> None:
-        with self._changed:
-            self._changed.notify_all()
+    def _score(self, rollouts: _Rollouts) -> list[Group]:
+        before = self.holds.seconds
+        outcomes, repeated = rollouts.result()
+        held = self.holds.seconds - before
+        for outcome in outcomes:
+            if outcome.failure == "timeout" and held > _MUCH_OF_A_TIMEOUT * self._settings.timeout:
+                outcome.exclusion = "engine_fault"
+                outcome.detail = (
+                    "It ran out of time while updates held the engine. Raise --timeout."
+                )
+        return self._maker.score(outcomes, repeated)

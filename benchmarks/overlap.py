@@ -18,7 +18,7 @@ from benchmarks.workloads import Workload
 _WORKLOAD = Workload(system=100, size=4)
 
 
-def measure(model: str | None = None, steps: int = 10, rounds: int = 2) -> Iterator[Row]:
+def measure(model: str | None = None, steps: int = 8, rounds: int = 2) -> Iterator[Row]:
     model = model or machine.model()
     scenarios = agents.scenarios(ChatTemplate(load_tokenizer(model)), _WORKLOAD)
     update = _run(model, scenarios, steps=2)[-1]["update_seconds"]

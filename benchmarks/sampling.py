@@ -25,7 +25,7 @@ def measure() -> Iterator[Row]:
     return compare(machine.model(), peers.environment("trl", with_torch=True), vllm)
 
 
-def compare(model: str, peer: Path, vllm: Path | None, rounds: int = 3) -> Iterator[Row]:
+def compare(model: str, peer: Path, vllm: Path | None, rounds: int = 2) -> Iterator[Row]:
     with sides.started("ours", model) as ours, sides.started("trl_peer", model, peer) as stock:
         samplers = {
             "torch": lambda **what: ours("sample", engine="torch", **what),

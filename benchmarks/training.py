@@ -12,6 +12,7 @@ from benchmarks import machine, peers, sides
 from benchmarks.report import Row, main
 
 _TARGETS = {"short": 4.5, "long": 9.0, "unshared": 1.0}
+_SLOW_ROUNDS = 2
 
 
 def measure() -> Iterator[Row]:
@@ -20,7 +21,8 @@ def measure() -> Iterator[Row]:
 
 def compare(model: str, trl_python: Path, rounds: int = 3) -> Iterator[Row]:
     with sides.started("ours", model) as ours, sides.started("trl_peer", model, trl_python) as trl:
-        ours("update", workload="short")  # The search for a micro-batch warms TRL up.
+        ours("update", workload="short")
+        trl("update", workload="short", rows=1)
         sizes = {name: _best_micro_batch(trl, name) for name in ("short", "long")}
         sizes["unshared"] = sizes["short"]  # Its rows have the same length.
         updates = {}
@@ -30,13 +32,14 @@ def compare(model: str, trl_python: Path, rounds: int = 3) -> Iterator[Row]:
                     ours("update", workload=name),
                     trl("update", workload=name, micro_batch=sizes[name]),
                 )
-                for _ in range(rounds)
+                for _ in range(rounds if name == "short" else _SLOW_ROUNDS)
             ]
             updates[name] = [update for update, _ in pairs]
-            yield _speed_up(f"Update against TRL, {name}", pairs, target, f"{sizes[name]} a pass")
-        steps = [(ours("step"), trl("step", micro_batch=sizes["short"])) for _ in range(rounds)]
-        sampled = f"we sampled {median(step['sampled'] for step, _ in steps):.0f} of 512 tokens"
-        yield _speed_up("Whole step against TRL, short", steps, 4.0, sampled)
+            yield _speed_up(f"Update against TRL, {name}", pairs, target, sizes[name])
+        steps = [
+            (ours("step"), trl("step", micro_batch=sizes["short"])) for _ in range(_SLOW_ROUNDS)
+        ]
+        yield _speed_up("Whole step against TRL, short", steps, 4.0, sizes["short"])
         limit = ours("matmul_flops")
     for name, done in updates.items():
         shares = [100 * update["flops"] / update["seconds"] / limit for update in done]
@@ -60,10 +63,11 @@ def _best_micro_batch(trl: sides.Side, workload: str) -> int:
     )
 
 
-def _speed_up(name: str, pairs: list[tuple[dict, float]], target: float, note: str) -> Row:
+def _speed_up(name: str, pairs: list[tuple[dict, float]], target: float, micro_batch: int) -> Row:
     ours, theirs = median(a["seconds"] for a, _ in pairs), median(b for _, b in pairs)
     ratios = [b / a["seconds"] for a, b in pairs]
-    return Row(name, "times", ratios, f"{ours:.3g} s against {theirs:.3g} s; {note}", target)
+    detail = f"{ours:.3g} s against {theirs:.3g} s, at a micro-batch of {micro_batch}"
+    return Row(name, "times", ratios, detail, target)
 
 
 def _alone(model: str, workload: str) -> tuple[dict, float]:

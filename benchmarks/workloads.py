@@ -70,6 +70,6 @@ WORKLOADS = {
     "10 times the rollouts": Workload(groups=20),
     "10 times the turns": Workload(turns=20),
     "32 shared prompts": Workload(groups=4),
-    "32 distinct prompts": Workload(system=20, shared=False, groups=4),
+    "32 distinct prompts": Workload(shared=False, groups=4),
     "warm-up": Workload(system=40, groups=1, size=4),
 }

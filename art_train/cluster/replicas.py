@@ -31,6 +31,8 @@ _POLL_SECONDS = 0.25
 
 
 class ReplicaSet:
+    samples_during_updates = True
+
     def __init__(
         self,
         model: LoadedModel,

@@ -61,11 +61,15 @@ class Engine(Protocol):
     outages: int
     """How often it has gone down so far."""
 
+    @property
+    def samples_during_updates(self) -> bool:
+        """If so, `updating` holds sampling only as it ends, to switch to the new weights."""
+
     def generate(self, request: Generation) -> AsyncGenerator[Sample]:
         """Sample a reply. Closing the generator abandons it."""
 
     def updating(self) -> AbstractContextManager[None]:
-        """Hold sampling while the weights change; what follows is the next policy version."""
+        """Wrap a change of the weights. What follows is the next version; no reply mixes two."""
 
     def close(self) -> None: ...
 

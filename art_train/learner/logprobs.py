@@ -15,7 +15,7 @@ from art_train.model.distribution import log_probabilities
 from art_train.model.network import Network
 from art_train.policy.vocabulary import Bitmask, Vocabulary
 
-_LOGITS_AT_ONCE = 2**22
+_LOGITS_AT_ONCE = {"cpu": 2**22, "mps": 2**24, "cuda": 2**26}
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,7 @@ def decision_logprobs(
             order.append(known[key])
 
     hidden = states.hidden[states.rows[[target.node for target in targets]].tolist()]
-    size = max(1, _LOGITS_AT_ONCE // network.vocab_size)
+    size = max(1, _LOGITS_AT_ONCE[network.device.type] // network.vocab_size)
     chunks = [
         _chunk_logprobs(network, chunk, targets[index * size : (index + 1) * size])
         for index, chunk in enumerate(hidden.split(size))

@@ -126,10 +126,11 @@ class _Planner:
         """Cover the leaf's path down to `depth`, holding as much of its deep end as fits."""
         start = self._covered(leaf)
         first_held = min(max(depth - (self._room - self._reserve), start), depth)
-        size = min(self._room, self._pass_size)
         for top, bottom, held in ((start, first_held, False), (first_held, depth, True)):
             if bottom <= top:
                 continue
+            # When one that is not held runs again, the reserve may be all the room there is.
+            size = self._pass_size if held else self._reserve
             for piece in np.array_split(np.arange(top, bottom), math.ceil((bottom - top) / size)):
                 self._open.append(Stem(Branch(leaf.nodes[: piece[-1] + 1], int(piece[0])), held))
                 yield self._open[-1]

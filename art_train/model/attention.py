@@ -6,13 +6,15 @@ every pair in the row, so attention runs block by block, on gathered keys.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -20,6 +22,10 @@ from transformers.masking_utils import sdpa_mask
 from art_train.model.blocks import Block, Branch, blocks
 
 IMPLEMENTATION = "art_tree"
+
+_MASK_ALIGNMENT = 16
+_KEEPS_SCORES = ("mps",)
+"""Devices with no fused backward pass, where attention would keep every score until then."""
 
 
 class _BlockOnDevice:
@@ -36,7 +42,10 @@ class _BlockOnDevice:
             if window is not None:
                 hidden |= self._distance >= window
             mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-            self._masks[window, repeats, dtype] = mask.repeat(1, repeats, 1)[:, None]
+            # CUDA's kernel would copy a mask with unaligned rows, and keep one for each layer.
+            aligned = torch.nn.functional.pad(mask, (0, -self.keys % _MASK_ALIGNMENT))
+            repeated = aligned.repeat(1, repeats, 1)[:, None]
+            self._masks[window, repeats, dtype] = repeated[..., : self.keys]
         return self._masks[window, repeats, dtype]
 
 
@@ -62,6 +71,9 @@ class TreeAttention:
         """Map [1, heads, tokens, size] inputs to a [1, tokens, heads, size] output."""
         heads, key_heads, size = query.shape[1], key.shape[1], query.shape[-1]
         keys, values = (self.by_slot(new[0].transpose(0, 1)) for new in (key, value))
+        attention: Callable[..., Tensor] = torch.nn.functional.scaled_dot_product_attention
+        if query.requires_grad and query.device.type in _KEEPS_SCORES:
+            attention = partial(checkpoint, attention, use_reentrant=False)
         outputs = []
         pieces = query[0].split([block.rows * block.queries for block in self._blocks], dim=1)
         for block, queries, block_keys, block_values in zip(
@@ -72,9 +84,7 @@ class TreeAttention:
             stacked = by_row.reshape(block.rows, key_heads, -1, size)
             mask = block.mask(window, heads // key_heads, query.dtype)
             with _gathering_again(block.key_slots, (block_keys, keys), (block_values, values)):
-                output = torch.nn.functional.scaled_dot_product_attention(
-                    stacked, block_keys, block_values, attn_mask=mask, scale=scale
-                )
+                output = attention(stacked, block_keys, block_values, mask, scale=scale)
             by_head = output.reshape(block.rows, heads, block.queries, -1)
             outputs.append(by_head.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs)[None]

@@ -15,13 +15,17 @@ from art_train.learner.update import Learner
 
 @dataclass
 class Progress:
-    """Sampling and the order of the data follow from the seed and the step, so this is all."""
+    """Sampling and the order of the data follow from the seed and the position, so this is all."""
 
     updates: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)
     """Each finished step's metrics."""
     verdicts: list[dict[str, Any]] = field(default_factory=list)
     """The last step's, which a crash may have kept from the store."""
+    drawn: int = 0
+    """How far an online run has come in its order of scenarios."""
+    owed: list[int] = field(default_factory=list)
+    """The positions before that which no step has used, because later ones overtook them."""
     before: float | None = None
     """The evaluation, or the held-out loss, before the first step."""
     yardstick: str | None = None
@@ -32,6 +36,11 @@ class Progress:
     @property
     def step(self) -> int:
         return len(self.history)
+
+    def use_scenarios(self, positions: list[int]) -> None:
+        drawn = max(self.drawn, max(positions) + 1)
+        self.owed = sorted({*self.owed, *range(self.drawn, drawn)} - set(positions))
+        self.drawn = drawn
 
     def measure_by(self, yardstick: str) -> None:
         """Results by another yardstick cannot be compared, so they are forgotten."""

@@ -48,6 +48,8 @@ class Judge:
         self._rubric = settings.rubric or judge_prompt.DEFAULT_RUBRIC
         self._target = self._find_provider(settings.judge or "", settings.judge_url)
         self._stopping = threading.Event()
+        self._places = threading.Semaphore(settings.judge_concurrency)
+        """For when several threads have groups to judge."""
         self.source = f"{SOURCE_PREFIX}{settings.judge}:{derive_seed(self._rubric) % 16**6:06x}:"
 
     def judge_all(
@@ -59,7 +61,6 @@ class Judge:
             keep(rewards := self._judge(group))
             return rewards
 
-        self._stopping.clear()
         running: set[Future[list[Reward]]] = set()
         with ThreadPoolExecutor(self._settings.judge_concurrency) as pool:
             try:
@@ -69,8 +70,13 @@ class Judge:
                         yield from (future.result() for future in done)
                     running.add(pool.submit(judge, group))
                 yield from (future.result() for future in running)
-            finally:
-                self._stopping.set()
+            except BaseException:
+                self.stop()
+                raise
+
+    def stop(self) -> None:
+        """Let the requests under way end, and make no more."""
+        self._stopping.set()
 
     def _judge(self, group: Sequence[Trajectory]) -> list[Reward]:
         """If the judge fails, every reward is None and carries the reason."""
@@ -82,7 +88,10 @@ class Judge:
             messages = judge_prompt.judge_messages(
                 shuffled, self._rubric, self._settings.judge_context
             )
-            scores = self._ask_until_valid(messages, len(shuffled))
+            with self._places:
+                if self._stopping.is_set():
+                    raise Unjudgeable("it was interrupted")
+                scores = self._ask_until_valid(messages, len(shuffled))
         except Unjudgeable as error:
             reason = f"The judge gave no scores: {error}."
             return [

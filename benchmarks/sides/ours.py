@@ -68,7 +68,9 @@ class Ours:
             first, second = Store(store).sql(
                 "SELECT epoch(created_at) AS ended, sampled_tokens FROM steps ORDER BY step"
             )
-        return {"seconds": second["ended"] - first["ended"], "sampled": second["sampled_tokens"]}
+        # TRL is held to full-length replies, so any that ended early must not count for us.
+        full = sum(len(reply) for rollout in workload.rollouts() for reply in rollout.replies)
+        return {"seconds": (second["ended"] - first["ended"]) * full / second["sampled_tokens"]}
 
     def start_engine(self, engine: str, python: str | None = None) -> None:
         settings = EngineSettings(engine=engine, vllm_python=python)

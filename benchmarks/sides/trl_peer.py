@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 
 import datasets
@@ -52,7 +53,11 @@ class Trl:
 
     def update(self, workload: str, micro_batch: int = 1, rows: int | None = None) -> float:
         rollouts = WORKLOADS[workload].rollouts()[:rows]
-        return timed(lambda: self._update(rollouts, micro_batch))
+        try:
+            return timed(lambda: self._update(rollouts, micro_batch))
+        except torch.OutOfMemoryError:
+            self._optimizer.zero_grad()
+            return math.inf
 
     def step(self, micro_batch: int) -> float:
         """Sample each turn as the trainer's tool loop does, then update."""

@@ -1,14 +1,18 @@
 """Rollouts that run on during updates."""
 
 import asyncio
+import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 
 from art_trace import ArtError
+from art_train.engines.torch.engine import TorchEngine
 from art_train.learner.update import Learner
 from art_train.model import loading
+from art_train.runs.session import Session
 from tests.art_train import tiny
 from tests.art_train.test_training import CHOOSER
 
@@ -137,6 +141,77 @@ def test_a_resumed_run_goes_on_through_the_scenarios(train, store):
     train(TWO_TURNS, scenarios, run="r", steps=2, groups=2, max_staleness=3)
     assert train(TWO_TURNS, scenarios, run="r", steps=4, groups=2, max_staleness=3)["updates"] == 4
     assert len(store.sql("SELECT DISTINCT input FROM trajectories")) == 8
+
+
+def test_a_scenario_that_was_overtaken_is_drawn_again_after_an_interruption(
+    train, store, project, monkeypatch
+):
+    source = """
+        def agent(q):
+            try:
+                os.symlink(q, "slow")
+            except FileExistsError:
+                pass
+            while os.readlink("slow") == q and not os.path.exists("resumed"):
+                time.sleep(0.01)
+            return ask(q)
+    """
+    commit = Session.commit
+
+    def interrupted(session, *arguments):
+        commit(session, *arguments)
+        if session.progress.step == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Session, "commit", interrupted)
+    scenarios = [{"q": str(number)} for number in range(5)]
+    options = {"run": "r", "steps": 5, "groups": 1, "max_staleness": 4}
+    with pytest.raises(KeyboardInterrupt):
+        train(source, scenarios, **options)
+    (project / "resumed").touch()
+    train(source, scenarios, **options)
+    trained = Counter(call["messages"][0]["content"] for call in trained_calls(store))
+    assert trained == dict.fromkeys("01234", 4)
+
+
+def test_quick_failures_do_not_crowd_out_slow_groups(train, store):
+    source = """
+        def agent(q):
+            if q == "broken":
+                raise ValueError(q)
+            time.sleep(2)
+            return ask(q)
+    """
+    scenarios = [{"q": "broken"}, {"q": "broken"}, {"q": "slow"}]
+    assert train(source, scenarios, steps=4, groups=3, max_staleness=3)["updates"] == 4
+
+
+def test_a_timeout_while_updates_held_the_engine_is_not_the_models_fault(train, monkeypatch):
+    source = """
+        def agent(q):
+            try:
+                os.mkdir("late")
+            except FileExistsError:
+                return ask(q)
+            first = ask(q)
+            while not os.path.exists("updating"):
+                time.sleep(0.01)
+            return first + ask(q)
+    """
+    step, make = Learner.step, TorchEngine.__init__
+
+    def slow(learner):
+        if not Path("updating").exists():
+            Path("updating").touch()
+            time.sleep(6)
+        return step(learner)
+
+    def taking_turns(engine, *arguments, **options):
+        make(engine, *arguments, **options | {"overlap": False})
+
+    monkeypatch.setattr(Learner, "step", slow)
+    monkeypatch.setattr(TorchEngine, "__init__", taking_turns)
+    assert train(source, steps=2, max_staleness=1, timeout=5)["drops"] == {"engine_fault": 1}
 
 
 def test_a_mistake_found_ahead_of_the_step_still_ends_the_run(train):

@@ -43,6 +43,7 @@ class TorchEngine:
         overlap: bool = False,
     ) -> None:
         """With `overlap` it keeps a copy of the adapter, to sample from during an update."""
+        self.samples_during_updates = overlap
         self._trained = network
         if overlap:
             network = network.twin()
@@ -86,7 +87,7 @@ class TorchEngine:
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        if self._network is self._trained:
+        if not self.samples_during_updates:
             with self._between_versions():
                 yield
             return

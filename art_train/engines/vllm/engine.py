@@ -48,7 +48,7 @@ class VllmEngine:
     ) -> None:
         self.server = server
         self.take_turns = take_turns
-        self.overlap = overlap
+        self.samples_during_updates = overlap and not take_turns
         self.context_limit = 0
         self.outages = 0
         self.base_name = ""
@@ -101,7 +101,7 @@ class VllmEngine:
     @contextmanager
     def updating(self) -> Iterator[None]:
         try:
-            if self.take_turns or not self.overlap:
+            if not self.samples_during_updates:
                 self._drain()
             if self.take_turns:
                 # Level 2 would discard the base weights.

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from art_train.learner import plan
 from art_train.learner.replies import SampledReply
 from art_train.learner.update import Learner
+from art_train.model import attention
 from tests.art_train import tiny
 
 stock = functools.cache(tiny.make_stock)
@@ -112,6 +113,11 @@ def test_calls_over_the_budget_are_recomputed_and_still_share_their_prefix():
     metrics = assert_agrees("llama", long_calls(), [100])
     assert metrics.recomputed_batches and metrics.micro_batches > 1
     assert metrics.tokens_after_sharing == 450 + 30 + 210 + 6 * 19
+
+
+def test_attention_that_is_run_again_for_the_backward_pass(monkeypatch):
+    monkeypatch.setattr(attention, "_KEEPS_SCORES", ("cpu",))
+    assert_agrees("llama", long_calls(), [100, 10_000])
 
 
 def test_very_long_paths_become_plain_rows(monkeypatch):

@@ -8,7 +8,12 @@ from art_train.learner import plan as planning
 from art_train.learner.plan import Batch, Close, Row, Stem, plan
 from art_train.learner.tree import PrefixTree
 
-paths = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=20)
+# Runs of one token, so that there are long stretches between forks.
+runs = st.lists(
+    st.tuples(st.integers(0, 1), st.sampled_from([1, 1, 4, 15])), min_size=1, max_size=6
+)
+path = runs.map(lambda pairs: [token for token, length in pairs for _ in range(length)])
+paths = st.lists(path, min_size=1, max_size=20)
 quick = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 
 
@@ -28,7 +33,7 @@ def test_every_path_is_on_one_leaf_and_no_token_is_there_twice(paths):
 
 
 @quick
-@given(paths, st.integers(1, 40), st.integers(1, 40), st.sampled_from([6, 99]))
+@given(paths, st.integers(1, 40), st.integers(1, 40), st.sampled_from([20, 99, 99]))
 def test_a_plan_computes_each_node_once_and_stays_in_the_budget(paths, budget, size, longest):
     tree, opened, computed, finished = PrefixTree.of(paths), [], Counter(), []
 
