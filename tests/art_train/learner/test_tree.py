@@ -1,7 +1,7 @@
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from art_train.learner import plan as planning
@@ -34,6 +34,7 @@ def test_every_path_is_on_one_leaf_and_no_token_is_there_twice(paths):
 
 @quick
 @given(paths, st.integers(1, 40), st.integers(1, 40), st.sampled_from([20, 99, 99]))
+@example([[1, 0, 0], [0] * 5 + [1], [0], [0] * 9 + [1, 1], [1] * 4], 4, 4, 99)
 def test_a_plan_computes_each_node_once_and_stays_in_the_budget(paths, budget, size, longest):
     tree, opened, computed, finished = PrefixTree.of(paths), [], Counter(), []
 
