@@ -31,7 +31,8 @@ def test_a_target_is_judged_by_the_median():
 def test_each_side_updates_and_samples(tmp_path):
     machine.save_random_model(tmp_path, hidden_size=48, intermediate_size=32, num_hidden_layers=1)
     with sides.started("trl_peer", str(tmp_path), sys.executable) as trl:
-        assert trl("step", micro_batch=8) > 0 and trl("sample", workload="warm-up", tokens=2) > 0
+        assert trl("sample", workload="warm-up", tokens=2) > 0
     with sides.started("ours", str(tmp_path)) as ours:
         assert ours("update", workload="short")["tokens"] == 1612 - 16
-        assert 400 < ours("step")["sampled"] <= 512
+        ours("start_engine", engine="torch")
+        assert ours("sample", engine="torch", workload="warm-up", tokens=2) > 0

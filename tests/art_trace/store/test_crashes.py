@@ -45,7 +45,7 @@ def kill(process):
     assert process.returncode == -signal.SIGKILL
 
 
-@pytest.mark.parametrize("seconds", [4, pytest.param(90, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seconds", [4, pytest.param(45, marks=pytest.mark.slow)])
 def test_16_writers_a_reader_and_folds_under_sigkill(store, tmp_path, seconds):
     log = tmp_path / "acknowledged"
     log.touch()

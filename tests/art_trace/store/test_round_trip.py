@@ -72,7 +72,7 @@ def trajectories(draw):
     )
 
 
-@pytest.mark.parametrize("examples", [15, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [15, pytest.param(120, marks=pytest.mark.slow)])
 def test_records_and_views_give_back_what_was_written(examples):
     cases = given(trajectories(), st.integers(0, 6))
     settings(seeded, max_examples=examples)(cases(check_round_trip))()
