@@ -18,6 +18,7 @@ from art_train.learner.parallel_helper import Recipe, new_learner
 from art_train.learner.parallel_local import helper_environments, local_team
 from art_train.learner.replies import SampledReply
 from art_train.learner.update import Learner
+from art_train.model.cpu_threads import release_team
 from art_train.model.loaded import LoadedModel, load_model
 from art_train.runs.checkpoint import Progress, load_checkpoint, save_checkpoint
 from art_train.runs.folder import RunPlan
@@ -143,6 +144,7 @@ class Session:
     def _save(self) -> None:
         save_checkpoint(self.folder.checkpoint, self.learner, self.progress)
         self._publish()
+        release_team()  # The engine's thread computes next.
         for track in self._trackers:
             track(self.progress.step, scalars(self.progress.history[-1]))
 

@@ -14,6 +14,7 @@ from art_train.engines.contract import EngineFault, Generation, Sample
 from art_train.engines.torch.runners import RowRunner, Runner, TreeRunner
 from art_train.engines.torch.sampling import draw
 from art_train.engines.torch.sequence import Sequence
+from art_train.model.cpu_threads import release_team
 from art_train.model.loading import context_length
 from art_train.model.network import Network
 from art_train.policy.vocabulary import Vocabulary
@@ -60,6 +61,7 @@ class TorchEngine:
         self._running: list[Sequence] = []
         self._closed = False
         self._thread = threading.Thread(target=self._serve, name="art-engine", daemon=True)
+        release_team()
         self._thread.start()
 
     async def generate(self, request: Generation) -> AsyncGenerator[Sample]:
@@ -111,6 +113,7 @@ class TorchEngine:
             yield
             self._policy_version += 1
         finally:
+            release_team()
             pause.over.set()
 
     @torch.no_grad()
@@ -124,6 +127,7 @@ class TorchEngine:
                 self._fail_running(f"{type(error).__name__}: {error}")
             if pause is not None and not self._running:
                 self.runner.forget()  # Cached keys belong to the old weights.
+                release_team()
                 pause.reached.set()
                 pause.over.wait()
                 pause = None
