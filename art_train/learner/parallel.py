@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any, Protocol
 
@@ -16,6 +15,7 @@ from art_train.learner.parallel_helper import Part, part_of
 from art_train.learner.parallel_shares import balanced_shares
 from art_train.learner.replies import SampledReply
 from art_train.learner.update import Learner, UpdateMetrics
+from art_train.model.cpu_threads import using_threads
 
 # Shares are equal, so a helper that takes this much longer than the trainer has frozen.
 _PATIENCE_SECONDS = 300.0
@@ -80,7 +80,8 @@ class ParallelLearner:
             own, *others = balanced_shares(remaining, 1 + len(helpers))
             jobs = [(h, s, h.start(weights, s)) for h, s in zip(helpers, others, strict=False)]
             started = time.monotonic()
-            with _using_threads(self.team.threads):
+            # Between updates the helpers are idle, and sampling may have every core.
+            with using_threads(self.team.threads):
                 part = part_of(self.learner, own)
             patience = _PATIENCE_SECONDS + _PATIENCE_FACTOR * (time.monotonic() - started)
             yield own, part
@@ -119,14 +120,3 @@ def _merged(parts: Sequence[tuple[float, UpdateMetrics]]) -> UpdateMetrics:
             whole = sum(weight * value for weight, _, value in found)
         setattr(merged, name, whole)
     return merged
-
-
-@contextmanager
-def _using_threads(count: int) -> Iterator[None]:
-    """Between updates the helpers are idle, and sampling may have every core."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

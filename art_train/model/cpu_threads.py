@@ -9,9 +9,29 @@ from __future__ import annotations
 
 import ctypes
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
 
 _OMP_PAUSE_SOFT = 1
+
+
+def use_threads(count: int) -> None:
+    """Size the calling thread's team."""
+    if count != torch.get_num_threads():
+        release_team()
+        torch.set_num_threads(count)
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    use_threads(count)
+    try:
+        yield
+    finally:
+        use_threads(before)
 
 
 def release_team() -> None:

@@ -14,7 +14,7 @@ from art_train.engines.contract import EngineFault, Generation, Sample
 from art_train.engines.torch.runners import RowRunner, Runner, TreeRunner
 from art_train.engines.torch.sampling import draw
 from art_train.engines.torch.sequence import Sequence
-from art_train.model.cpu_threads import release_team
+from art_train.model.cpu_threads import release_team, use_threads, using_threads
 from art_train.model.loading import context_length
 from art_train.model.network import Network
 from art_train.policy.vocabulary import Vocabulary
@@ -60,6 +60,7 @@ class TorchEngine:
         self._arrivals: SimpleQueue[Sequence | _Pause | None] = SimpleQueue()
         self._running: list[Sequence] = []
         self._closed = False
+        self._threads = torch.get_num_threads()
         self._thread = threading.Thread(target=self._serve, name="art-engine", daemon=True)
         release_team()
         self._thread.start()
@@ -93,7 +94,8 @@ class TorchEngine:
             with self._between_versions():
                 yield
             return
-        yield
+        with self._sharing_the_cores():
+            yield
         with self._between_versions(), torch.no_grad():
             weights = zip(self._network.adapter_weights, self._trained.adapter_weights, strict=True)
             for ours, trained in weights:
@@ -103,6 +105,17 @@ class TorchEngine:
         self._closed = True
         self._arrivals.put(None)
         self._thread.join()
+
+    @contextmanager
+    def _sharing_the_cores(self) -> Iterator[None]:
+        """Two halves do more than two whole teams that keep displacing each other."""
+        everything = self._threads
+        self._threads = max(everything // 2, 1)
+        try:
+            with using_threads(max(everything - self._threads, 1)):
+                yield
+        finally:
+            self._threads = everything
 
     @contextmanager
     def _between_versions(self) -> Iterator[None]:
@@ -122,6 +135,7 @@ class TorchEngine:
         while not self._closed:
             try:
                 pause = pause or self._admit()
+                use_threads(self._threads)
                 self._step()
             except Exception as error:  # The requests fail; the engine goes on.
                 self._fail_running(f"{type(error).__name__}: {error}")
