@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from statistics import median
@@ -53,5 +54,9 @@ def main(measure: Callable[[], Iterable[Row]], description: str | None = None) -
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
     as_json = parser.parse_args().json
-    rows = [row.plain() for row in measure()]
+    rows = []
+    for row in measure():
+        rows.append(row.plain())
+        # A part can take half an hour, and one that is stopped should not lose what it measured.
+        print(" ".join(table(rows[-1:]).splitlines()[-1].split()), file=sys.stderr)
     print(json.dumps(rows) if as_json else table(rows))

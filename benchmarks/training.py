@@ -48,7 +48,7 @@ def compare(model: str, trl_python: Path, rounds: int = 3) -> Iterator[Row]:
     with sides.started("trl_peer", model, trl_python) as trl:
         trl("update", workload="short", micro_batch=sizes["short"])
         theirs = trl("peak_gigabytes")
-    peak = _alone(model, "short")[1]
+    peak = _alone(model, "short")["peak"]
     detail = f"{peak:.2f} GB against {theirs:.2f} GB"
     yield Row("Peak memory against TRL, short", "times", [peak / theirs], detail, at_most=1.0)
     yield from _growth(model, updates["short"])
@@ -70,20 +70,24 @@ def _speed_up(name: str, pairs: list[tuple[dict, float]], target: float, micro_b
     return Row(name, "times", ratios, detail, target)
 
 
-def _alone(model: str, workload: str) -> tuple[dict, float]:
-    """One update in a fresh process, and its peak memory."""
+def _alone(model: str, workload: str) -> dict:
+    """One update in a fresh process, with its peak memory."""
     with sides.started("ours", model) as ours:
-        return ours("update", workload=workload), ours("peak_gigabytes")
+        return ours("update", workload=workload) | {"peak": ours("peak_gigabytes")}
 
 
 def _growth(model: str, short: list[dict]) -> Iterator[Row]:
     tokens, seconds = short[0]["tokens"], median(update["seconds"] for update in short)
     for name in ("10 times the rollouts", "10 times the turns"):
-        update, peak = _alone(model, name)
+        update = _alone(model, name)
         more = update["tokens"] / tokens
-        detail = f"{more:.1f} times the distinct tokens; {peak:.2f} GB at a budget of "
-        ratio = update["seconds"] / seconds
-        yield Row(f"Update time at {name}", "times", [ratio], f"{detail}{update['budget']:,}")
+        detail = f"{update['seconds']:.3g} s for {more:.1f} times the distinct tokens"
+        ratio = update["seconds"] / seconds / more
+        yield Row(f"Time for a distinct token at {name}", "times", [ratio], detail)
+        peak, allowed = update["peak"], update["budget_gigabytes"]
+        detail = f"{peak:.2f} GB, where {update['budget']:,} tokens may take {allowed:.2f} GB"
+        measure = f"Memory against the budget at {name}"
+        yield Row(measure, "times", [peak / allowed], detail, at_most=1.0)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import torch
 import art_train
 from art_trace import Store
 from art_train.engines.contract import Engine, Generation
+from art_train.learner.budget import bytes_per_token
 from art_train.learner.replies import SampledReply
 from art_train.learner.tree import PrefixTree
 from art_train.learner.update import Learner
@@ -31,6 +32,7 @@ class Ours:
         self._model = load_model(model, None, EngineSettings(), LORA_RANK)
         network, vocabulary = self._model.network, self._model.vocabulary
         self._learner = Learner(network, vocabulary, lr=1e-6, token_budget=None)
+        self._gigabytes_per_token = bytes_per_token(network) / 2**30
         self._engines: dict[str, Engine] = {}
         self._resources = ExitStack()
 
@@ -46,6 +48,7 @@ class Ours:
             "seconds": seconds,
             "tokens": done[0].tokens_after_sharing,
             "budget": self._learner.token_budget,
+            "budget_gigabytes": self._learner.token_budget * self._gigabytes_per_token,
             "flops": self._flops(replies, done[0].tokens_after_sharing),
         }
 

@@ -10,6 +10,7 @@ import peft
 import torch
 import transformers
 import trl
+import trl.trainer.utils
 
 from benchmarks.sides import peak_gigabytes, serve, timed
 from benchmarks.workloads import LORA_ALPHA, LORA_RANK, REPLY, WORKLOADS, Rollout
@@ -20,6 +21,10 @@ class Trl:
 
     def __init__(self, model: str) -> None:
         cuda = torch.cuda.is_available()
+        # Without a GPU, TRL computes logits for the prompt too. That waste should not count for us,
+        # and in this module the switch only chooses which positions are scored.
+        assert callable(trl.trainer.utils._use_triton)
+        trl.trainer.utils._use_triton = lambda device: True
         self._folder = tempfile.TemporaryDirectory()
         self._trainer = trl.GRPOTrainer(
             model=transformers.AutoModelForCausalLM.from_pretrained(
