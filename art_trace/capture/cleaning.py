@@ -13,6 +13,7 @@ Edit = Callable[[str], str]
 
 # These hold a conversation together, and a redactor of digits or names would break them.
 _STRUCTURE = frozenset({"role", "type", "id", "tool_call_id"})
+_NEVER_SECRET = frozenset({bool, int, float, type(None)})
 
 
 def edit_text(value: Any, edit: Edit, keep: frozenset[str] = frozenset()) -> Any:
@@ -31,6 +32,8 @@ def edit_text(value: Any, edit: Edit, keep: frozenset[str] = frozenset()) -> Any
 
 def without_named_secrets(call: Call, secrets: Secrets) -> Call:
     """Mask credentials sent in the body: an `api_key` field, or the headers of a hosted tool."""
+    if not call.tools and _NEVER_SECRET.issuperset(map(type, call.params.values())):
+        return call
     params = _mask_named(call.params, secrets)
     tools = call.tools and [
         tool if "function" in tool else _mask_named(tool, secrets) for tool in call.tools

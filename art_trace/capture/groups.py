@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from art_trace.capture.snapshot import Snapshot
 from art_trace.records import Message
 
 _sorted_json = json.JSONEncoder(sort_keys=True).encode
+_LONGEST_PROMPT_REMEMBERED = 1 << 18
 
 
 @dataclass(slots=True)
@@ -45,4 +47,18 @@ def group_id(*parts: object) -> str:
 
 def group_of_opening(messages: list[Message]) -> str:
     """The same opening prompt means the same group."""
-    return group_id(messages)
+    first = messages[0] if len(messages) > 1 else {}
+    content = first.get("content")
+    is_prompt = isinstance(content, str) and first == {"role": "system", "content": content}
+    if not is_prompt or len(str(content)) > _LONGEST_PROMPT_REMEMBERED:
+        return group_id(messages)
+    digest = _digest_after(content).copy()
+    digest.update(f"{_sorted_json(messages[1:])[1:]}]".encode())
+    return digest.hexdigest()[:32]
+
+
+@functools.lru_cache(maxsize=16)
+def _digest_after(system_prompt: str) -> hashlib._Hash:
+    """Where `group_id` stands after it. Most openings share theirs, and it is most of the work."""
+    first = _sorted_json({"role": "system", "content": system_prompt})
+    return hashlib.sha256(f"[[{first}, ".encode())

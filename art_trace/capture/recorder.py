@@ -100,6 +100,8 @@ class Recorder:
         return trajectory
 
     def _clean_value(self, value: Any) -> Any:
+        if value is None:
+            return None
         scrub = self.secrets.scrub_with_urls
         return edit_text(value, scrub if self.redact is None else lambda t: self._redact(scrub(t)))
 

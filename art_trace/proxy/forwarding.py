@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from urllib.parse import urlsplit
 
-import aiohttp
 from yarl import URL
 
 from art_trace.errors import ArtError
@@ -17,10 +16,10 @@ from art_trace.proxy.backend import ProviderError
 from art_trace.proxy.incoming import Incoming, error_dialect
 from art_trace.proxy.parties import Reply
 from art_trace.proxy.relay import CONNECTION_HEADERS
+from art_trace.proxy.session import FAILURES, Response, Session
 from art_trace.wire.compression import decodable
 
 _NOT_FORWARDED = CONNECTION_HEADERS | {"host", "expect", "origin"}
-_CONNECT_SECONDS = 30
 _READ_WHOLE_BYTES = 1 << 20
 _KEY_HEADERS = {
     "authorization": ("Bearer ", "OPENAI_API_KEY"),
@@ -42,19 +41,8 @@ def checked_url(url: str, source: str) -> str:
     return url
 
 
-def new_session() -> aiohttp.ClientSession:
-    """A client that adds nothing to a request, and keeps nothing from one client for the next."""
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        auto_decompress=False,
-        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-    )
-
-
 class Forwarder:
-    def __init__(self, session: aiohttp.ClientSession, url: str, token: str | None = None) -> None:
+    def __init__(self, session: Session, url: str, token: str | None = None) -> None:
         base = URL(url)
         self._session = session
         self._base = str(base.with_query(None).with_fragment(None)).rstrip("/")
@@ -68,27 +56,32 @@ class Forwarder:
     @asynccontextmanager
     async def send(self, incoming: Incoming) -> AsyncIterator[Reply]:
         query = "&".join(filter(None, (self._query, incoming.query)))
+        url = URL(self._base + incoming.path + (f"?{query}" if query else ""), encoded=True)
+        headers = self._headers(incoming.headers)
         try:
-            async with self._session.request(
-                incoming.method,
-                URL(self._base + incoming.path + (f"?{query}" if query else ""), encoded=True),
-                headers=self._headers(incoming.headers),
-                data=incoming.sent or None,
-                allow_redirects=False,
-                proxy=self._via,
-            ) as response:
-                length = response.content_length
-                is_short = length is not None and length <= _READ_WHOLE_BYTES
-                if is_short and "event-stream" not in response.headers.get("content-type", ""):
-                    yield Reply(response.status, response.headers, await response.read())
-                else:
-                    yield Reply(response.status, response.headers, self._chunks(response))
-        except (aiohttp.ClientError, TimeoutError) as error:
+            response = await self._session.send(
+                incoming.method, url, headers, incoming.sent, self._via
+            )
+        except FAILURES as error:
             raise self._failure("did not answer", error) from None
-
-    async def _chunks(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
         try:
-            while chunk := await response.content.readany():
+            body = await self._whole(response) if _is_short(response) else self._chunks(response)
+            yield Reply(response.status, response.headers, body)
+        finally:
+            response.release()
+
+    async def _whole(self, response: Response) -> bytes:
+        chunks = []
+        try:
+            while chunk := await response.read():
+                chunks.append(chunk)
+        except FAILURES as error:
+            raise self._failure("did not answer", error) from None
+        return b"".join(chunks)
+
+    async def _chunks(self, response: Response) -> AsyncIterator[bytes]:
+        try:
+            while chunk := await response.read():
                 yield chunk
         except Exception as error:
             raise self._failure("broke off its reply", error) from None
@@ -119,10 +112,17 @@ class Forwarder:
         return self._token is not None and guards.is_token(value.rpartition(" ")[2], self._token)
 
 
+def _is_short(response: Response) -> bool:
+    length = response.headers.get("content-length", "")
+    if not length.isdecimal() or "event-stream" in response.headers.get("content-type", ""):
+        return False
+    return int(length) <= _READ_WHOLE_BYTES
+
+
 class Providers:
     """Sends each client where its SDK would have gone, given this process's environment."""
 
-    def __init__(self, session: aiohttp.ClientSession) -> None:
+    def __init__(self, session: Session) -> None:
         openai = _from_environment("OPENAI_BASE_URL") or _from_environment("OPENAI_API_BASE")
         anthropic = _from_environment("ANTHROPIC_BASE_URL") or "https://api.anthropic.com"
         self._openai = Forwarder(session, openai or "https://api.openai.com/v1")

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from art_trace.capture.groups import group_of_opening
 from art_trace.capture.notices import describe, warn_once
 from art_trace.capture.recorder import Recorder
 from art_trace.otel.spans import Handle
@@ -17,7 +18,7 @@ from art_trace.proxy import upkeep
 from art_trace.proxy.continuations import Continuations, Turn
 from art_trace.proxy.recent import Recent
 from art_trace.proxy.telemetry import Telemetry
-from art_trace.records import Call, Trajectory, row_of
+from art_trace.records import Call, Message, Trajectory, row_of
 
 T = TypeVar("T")
 
@@ -51,10 +52,22 @@ class Open:
     turns: deque[Turn] | None = None
     span: Handle | None = None
     size: int = 0
+    opening: list[Message] | None = None
+    """The first call's messages, until they have given the trajectory its group."""
+
+    def find_group(self) -> None:
+        if self.opening is not None:
+            self.trajectory.group_id = self.trajectory.group_id or group_of_opening(self.opening)
+            self.opening = None
 
     def save(self) -> None:
         self.is_saved = True
+        self.find_group()
         self.recorder.write_trajectory(row_of(self.trajectory))
+
+    def save_if_changed(self) -> None:
+        if not (self.is_saved or self.is_closed):
+            self.save()
 
 
 class OpenTrajectories:
@@ -109,6 +122,7 @@ class OpenTrajectories:
     def close(self, entry: Open, error: str | None = None) -> None:
         trajectory = entry.trajectory
         entry.is_closed = True
+        entry.find_group()
         self._has_closed_any |= not entry.is_held
         del self._open[trajectory.id]
         self._bytes -= entry.size

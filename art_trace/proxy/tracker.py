@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from art_trace.capture.groups import group_of_opening
 from art_trace.capture.notices import describe, warn_once
 from art_trace.capture.recorder import Recorder
 from art_trace.errors import ArtError
@@ -111,9 +110,13 @@ class Tracker:
         joins, claimed = self._place(incoming, call, previous, replaced)
         entry = self._open.get(joins) or self._start(incoming.trajectory_id, call, recorder)
         trajectory = entry.trajectory
-        if not trajectory.group_id or (group and group != trajectory.group_id):
-            trajectory.group_id = group or group_of_opening(call.messages)
-            entry.is_saved = False
+        if group and group != trajectory.group_id:
+            trajectory.group_id, entry.is_saved = group, False
+        elif not trajectory.group_id and entry.opening is None:
+            entry.opening, entry.is_saved = call.messages, False
+        if not entry.is_saved:
+            # By then the request has gone, so this costs the client nothing.
+            asyncio.get_running_loop().call_soon(entry.save_if_changed)
         if entry.span is None:
             entry.span = self._telemetry.start(trajectory, traceparent)
         call.trajectory_id = trajectory.id
@@ -179,8 +182,7 @@ class Tracker:
         # A hooked client records a stream as it drops it, which is before we learn of that.
         is_taken = recording.abandoned and upkeep.is_hooked(self._store, call.id)
         stored = None if is_taken else recording.write()
-        if not (entry.is_saved or entry.is_closed):
-            entry.save()
+        entry.save_if_changed()
         if call.status == "ok":
             self._history.remember(call)
             attempt.turn = self._open.add_reply(entry, call, stored)

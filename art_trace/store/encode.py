@@ -49,7 +49,8 @@ class Encoder:
         key_of = _key if kind == "call" else _json_key
         for field in lines.TEXT_FIELDS[kind]:
             value = getattr(record, field)
-            if value is None or len(key := key_of(value)) <= _SHORT_KEY_BYTES:
+            is_empty = value is None or (type(value) in (dict, list) and not value)
+            if is_empty or len(key := key_of(value)) <= _SHORT_KEY_BYTES:
                 line.append([value])
             else:
                 line.append(self._number(key, value))

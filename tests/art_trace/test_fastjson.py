@@ -13,7 +13,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from art_trace import fastjson
-from art_trace.capture.groups import group_of_opening
+from art_trace.capture.groups import group_id, group_of_opening
 from art_trace.records import Call, Trajectory, row_of
 from art_trace.store import Store, jsontext
 from art_trace.wire.shapes import parse_object
@@ -60,6 +60,16 @@ def test_an_openings_group_is_fixed_for_good():
     messages = [{"role": "user", "content": "é", "weight": 1e-5}]
     spelled = rb'[[{"content": "\u00e9", "role": "user", "weight": 1e-05}]]'
     assert group_of_opening(messages) == hashlib.sha256(spelled).hexdigest()[:32]
+
+
+_OPENING_MESSAGE = st.dictionaries(
+    st.sampled_from(["role", "content", "name"]), st.text(max_size=3) | st.integers(0, 1)
+) | st.fixed_dictionaries({"role": st.sampled_from(["system", "user"]), "content": st.text()})
+
+
+@given(st.lists(_OPENING_MESSAGE, max_size=3))
+def test_remembering_a_system_prompt_changes_no_group(messages):
+    assert group_of_opening(messages) == group_of_opening(messages) == group_id(messages)
 
 
 def test_stored_text_and_its_digest_do_not_depend_on_it(tmp_path, without_msgspec):

@@ -8,6 +8,8 @@ import anthropic
 import openai
 import pytest
 
+from art_trace.capture.groups import group_id
+from art_trace.proxy import session
 from tests.art_trace.proxy.support import (
     API_KEY,
     CHAT,
@@ -26,6 +28,12 @@ REQUESTS = {
     "responses": ("/v1/responses", {"input": "Hello"}),
     "messages": ("/v1/messages", {"messages": HELLO, "max_tokens": 9}),
 }
+
+
+@pytest.fixture(autouse=True, params=["nearby", "as for a hosted provider"])
+def either_client(request, monkeypatch):
+    if request.param != "nearby":
+        monkeypatch.setattr(session, "_is_plain", lambda *request: False)
 
 
 def test_every_api_passes_byte_for_byte_and_is_stored(proxy, provider, store):
@@ -149,6 +157,17 @@ def test_a_client_that_leaves_cancels_the_upstream(proxy, provider, store, strea
         assert seen.connection.recv(1) == b""
     assert eventually(lambda: statuses(store)) == [["incomplete"]]
     gate.release(100)
+
+
+def test_a_trajectory_shows_with_its_group_while_its_first_call_waits(proxy, provider, store):
+    provider.script.append(Answer(SUNNY, gate=(gate := threading.Semaphore(0))))
+    with proxy.sending(CHAT, {"model": "m", "messages": HELLO}) as connection:
+        [waiting] = eventually(store.trajectories)
+        gate.release()
+        connection.getresponse().read()
+    assert (waiting.status, waiting.calls) == ("running", [])
+    assert waiting.group_id == group_id(HELLO)
+    assert statuses(store) == [["ok"]]
 
 
 def test_redirects_are_not_followed_and_cookies_are_not_kept(proxy, provider):
