@@ -25,7 +25,7 @@ from benchmarks.provider import provider
 from benchmarks.report import Row, main
 
 CLIENTS = 32
-ROUNDS = 5
+ROUNDS = 15
 SECONDS_AT_ONCE = 2.0
 SECONDS_IN_TURN = 0.7
 DIRECT, OURS, LIGHTNING, LITELLM = "direct", "art-trace", "Agent Lightning", "LiteLLM"

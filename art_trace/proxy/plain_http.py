@@ -19,7 +19,6 @@ from yarl import URL
 _IDLE_SECONDS = 15.0
 _MAX_HEAD_BYTES = 1 << 20
 _MAX_UNREAD_BYTES = 1 << 18
-_NEXT_ADDRESS_SECONDS = 0.25
 
 
 def _failure(cause: str) -> OSError:
@@ -56,7 +55,7 @@ class Response:
         while not (self._unread or self._is_whole):
             await self._more()
         data, self._unread, self._unread_bytes = b"".join(self._unread), [], 0
-        self._connection.transport.resume_reading()
+        self._connection.set_reading(True)
         return data
 
     def release(self) -> None:
@@ -74,7 +73,7 @@ class Response:
         if not self.status and self._unread_bytes > _MAX_HEAD_BYTES:
             self._fail(_failure(f"its headers are over {_MAX_HEAD_BYTES:,} bytes"))
         elif self._unread and self._unread_bytes > _MAX_UNREAD_BYTES:
-            self._connection.transport.pause_reading()
+            self._connection.set_reading(False)
         self._wake()
 
     def disconnected(self, error: Exception | None) -> None:
@@ -145,11 +144,16 @@ class _Connection(asyncio.Protocol):
         if self.response is not None:
             self.response.disconnected(exc)
 
+    def set_reading(self, is_on: bool) -> None:
+        # Under uvloop, which the user's program may have installed, a closed transport raises.
+        if not self.transport.is_closing() and is_on != self.transport.is_reading():
+            (self.transport.resume_reading if is_on else self.transport.pause_reading)()
+
     def release(self, *, reusable: bool) -> None:
         self.response = None
         # A server may answer before it has read all of the request.
         if reusable and not self.transport.get_write_buffer_size():
-            self.transport.resume_reading()
+            self.set_reading(True)
             self.usable_until = time.monotonic() + _IDLE_SECONDS
             self._idle.append(self)
         else:
@@ -192,10 +196,7 @@ class Pool:
         try:
             async with asyncio.timeout(self._connect_seconds):
                 _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: _Connection(idle),
-                    url.raw_host or "",
-                    url.port or 80,
-                    happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS,
+                    lambda: _Connection(idle), url.raw_host or "", url.port or 80
                 )
         except (OSError, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or str(error) or "connecting timed out"
