@@ -90,12 +90,14 @@ def _chunk_logprobs(network: Network, hidden: Tensor, targets: list[_Target]) ->
     is taken now, and attached through a term whose value is zero.
     """
     state = hidden.detach().requires_grad_(hidden.requires_grad)
-    distribution = log_probabilities(
-        network.logits(state), [t.temperature for t in targets], [t.allowed for t in targets]
-    )
+    logits, temperatures = network.logits(state), [target.temperature for target in targets]
+    distribution = log_probabilities(logits.detach(), temperatures, [t.allowed for t in targets])
     tokens = torch.tensor([[target.token] for target in targets], device=hidden.device)
     logprobs = distribution.gather(1, tokens)[:, 0]
     if not hidden.requires_grad:
         return logprobs
-    (derivative,) = torch.autograd.grad(logprobs.sum(), state)
-    return logprobs.detach() + ((hidden - hidden.detach()) * derivative).sum(dim=-1)
+    # By the logits it is (one-hot - probabilities) / temperature, which needs no new memory.
+    excess = distribution.exp_().scatter_(1, tokens, logprobs.expm1()[:, None])
+    (derivative,) = torch.autograd.grad(logits, state, excess)
+    derivative /= -logprobs.new_tensor(temperatures)[:, None]
+    return logprobs + ((hidden - hidden.detach()) * derivative).sum(dim=-1)

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from art_train.learner.cpu_attention import CpuAttention
 from art_train.learner.plan import Batch, Close, Row, Stem, plan
 from art_train.learner.tree import Leaf, PrefixTree
 from art_train.model.attention import TreeAttention
 from art_train.model.blocks import Branch, Indices
 from art_train.model.network import Network
 
-_CPU_PASS_SIZE = 512
-"""A CPU is at its full rate by then, so a larger pass would only take more memory."""
+_CPU_PASS_SIZE = 768
+"""A pass costs a CPU as much as some 45 tokens do, so a larger one gains little for its memory."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,20 @@ class _AttentionUnderStems(TreeAttention):
         super().__init__(branches, device)
         self.made: list[Tensor] = []
         self._stems = stems
+        self._on_cpu = CpuAttention(branches)
 
     def by_slot(self, new: Tensor) -> list[Tensor]:
         earlier = [stem[len(self.made)] for stem in self._stems]
         self.made.append(new)
         return [*earlier, new]
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        if not self._on_cpu.suits(query, value, window):
+            return super().attend(query, key, value, scale, window)
+        keys, values = (self.by_slot(new.squeeze(0).transpose(0, 1)) for new in (key, value))
+        return self._on_cpu.attend(query, keys, values, scale)
 
 
 class Passes:

@@ -116,11 +116,16 @@ class _Planner:
         return len(leaf.nodes) - self._covered(leaf)
 
     def _end_of_batch(self, start: int) -> int:
-        end, left = start + 1, min(self._room, self._pass_size) - self._missing(self._leaves[start])
-        while end < len(self._leaves) and self._leaves[end].own <= left:
-            left -= self._leaves[end].own
+        """Fill a pass, or at least half of one if ending there saves the pass of a new stem."""
+        size = min(self._room, self._pass_size)
+        end, taken, clean_end = start + 1, self._missing(self._leaves[start]), None
+        while True:
+            if self._shared_with(end) <= self._covered(self._leaves[end - 1]) and 2 * taken >= size:
+                clean_end = end
+            if end == len(self._leaves) or taken + self._leaves[end].own > size:
+                return clean_end or end
+            taken += self._leaves[end].own
             end += 1
-        return end
 
     def _open_stems(self, leaf: Leaf, depth: int) -> Iterator[Stem]:
         """Cover the leaf's path down to `depth`, holding as much of its deep end as fits."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -53,10 +53,18 @@ class TreeAttention:
     """The attention pattern of one forward pass over the new tokens of some branches."""
 
     def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
-        self._blocks = [_BlockOnDevice(block, device) for block in blocks(branches, device.type)]
-        self._key_slots = torch.cat([block.key_slots.flatten() for block in self._blocks])
+        self._branches = branches
         depths = [np.arange(branch.first_new, len(branch.slots)) for branch in branches]
         self.positions = torch.from_numpy(np.concatenate(depths)).to(device)
+
+    @cached_property
+    def _blocks(self) -> list[_BlockOnDevice]:
+        device = self.positions.device
+        return [_BlockOnDevice(block, device) for block in blocks(self._branches, device.type)]
+
+    @cached_property
+    def _key_slots(self) -> Tensor:
+        return torch.cat([block.key_slots.flatten() for block in self._blocks])
 
     def by_slot(self, new: Tensor) -> list[Tensor]:
         """Given a layer's new [tokens, heads, size] keys, return those of all slots, in parts.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from art_train.model import cpu_linear, loading
+from art_train.model import cpu_fused, cpu_linear, loading
 from art_train.model.network import Network
 from art_train.policy.template import ChatTemplate
 from art_train.policy.vocabulary import Vocabulary
@@ -74,6 +74,7 @@ def load_model(
     if unsloth and lora_rank is not None:
         adapter = loading.with_unsloth_kernels(adapter)
     cpu_linear.accelerate(base)
+    cpu_fused.fuse(base)
     network = Network(base, train_mode=unsloth and lora_rank is not None)
 
     configured = getattr(base.generation_config, "eos_token_id", None)
