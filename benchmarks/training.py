@@ -45,12 +45,14 @@ def compare(model: str, trl_python: Path, rounds: int = 3) -> Iterator[Row]:
         shares = [100 * update["flops"] / update["seconds"] / limit for update in done]
         yield Row(f"Share of the matmul rate, {name}", "%", shares, f"of {limit / 1e9:.0f} GFLOP/s")
 
-    with sides.started("trl_peer", model, trl_python) as trl:
-        trl("update", workload="short", micro_batch=sizes["short"])
-        theirs = trl("peak_gigabytes")
     peak = _alone(model, "short")["peak"]
-    detail = f"{peak:.2f} GB against {theirs:.2f} GB"
-    yield Row("Peak memory against TRL, short", "times", [peak / theirs], detail, at_most=1.0)
+    for name, size, target in (("short", sizes["short"], 1.0), ("at its leanest", 1, None)):
+        with sides.started("trl_peer", model, trl_python) as trl:
+            trl("update", workload="short", micro_batch=size)
+            theirs = trl("peak_gigabytes")
+        detail = f"{peak:.2f} GB against {theirs:.2f} GB, at a micro-batch of {size}"
+        measure = f"Peak memory against TRL, {name}"
+        yield Row(measure, "times", [peak / theirs], detail, at_most=target)
     yield from _growth(model, updates["short"])
 
 

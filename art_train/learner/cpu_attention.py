@@ -39,7 +39,7 @@ class _Piece(NamedTuple):
 
     def keys(self, by_slot: Tensor) -> Tensor:
         picked = by_slot.index_select(0, self.key_slots.flatten())
-        by_row = picked.unflatten(0, self.key_slots.shape).transpose(1, 2)
+        by_row = torch.unflatten(picked, 0, self.key_slots.shape).transpose(1, 2)
         return by_row.expand(len(by_row) * self.shares, -1, -1, -1)
 
     def add_to_slots(self, by_slot: Tensor, batched: Tensor) -> None:
@@ -52,7 +52,7 @@ def _in_shares(by_head: Tensor, shares: int) -> Tensor:
     # Queries of zeros pass no gradient, and their outputs are dropped.
     if missing := -by_head.shape[1] % shares:
         by_head = torch.nn.functional.pad(by_head, (0, 0) * (by_head.ndim - 2) + (0, missing))
-    return by_head.unflatten(1, (shares, -1)).transpose(0, 1)
+    return torch.unflatten(by_head, 1, (shares, -1)).transpose(0, 1)
 
 
 class _Layout(NamedTuple):
@@ -89,11 +89,11 @@ def _keys_and_values(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 def _by_key_head(by_token: Tensor, key_heads: int) -> Tensor:
     """Map [tokens, heads, size] to [key heads, queries, size]."""
-    return by_token.unflatten(1, (key_heads, -1)).transpose(0, 1).contiguous().flatten(1, 2)
+    return torch.unflatten(by_token, 1, (key_heads, -1)).transpose(0, 1).contiguous().flatten(1, 2)
 
 
 def _by_token(by_key_head: Tensor, tokens: int) -> Tensor:
-    return by_key_head.unflatten(1, (tokens, -1)).transpose(0, 1).contiguous().flatten(1, 2)
+    return torch.unflatten(by_key_head, 1, (tokens, -1)).transpose(0, 1).contiguous().flatten(1, 2)
 
 
 class _Attend(torch.autograd.Function):
@@ -174,7 +174,7 @@ class CpuAttention:
 
 
 @cache
-@torch.enable_grad()  # type: ignore[no-untyped-call]
+@torch.enable_grad()
 def _kernel_works() -> bool:
     """The operators are private to torch, so they have to prove themselves."""
     generator = torch.Generator().manual_seed(0)

@@ -90,6 +90,10 @@ class _Planner:
                     depth = max(depth, len(first.nodes) - self._reserve)
                 yield from self._open_stems(first, depth)
             end = self._end_of_batch(start)
+            if (depth := self._shared_with(end)) == self._shared_by(start, end):
+                # That much is a stem in any case, which leaves the batch room for more.
+                yield from self._open_stems(first, depth)
+                end = self._end_of_batch(start)
             yield from self._open_stems(self._leaves[end - 1], self._shared_with(end))
             leaves = self._leaves[start:end]
             branches = [Branch(one.nodes, max(one.shared, self._covered(one))) for one in leaves]
@@ -103,6 +107,9 @@ class _Planner:
 
     def _shared_with(self, index: int) -> int:
         return self._leaves[index].shared if index < len(self._leaves) else 0
+
+    def _shared_by(self, first: int, last: int) -> int:
+        return min(map(self._shared_with, range(first + 1, last + 1)))
 
     def _covered(self, leaf: Leaf) -> int:
         """How much of the leaf's path lies in open stems."""

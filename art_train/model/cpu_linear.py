@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import platform
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -34,43 +35,59 @@ class _FrozenProduct(torch.autograd.Function):
         return _product(gradient, context.weight.t(), None), None, None
 
 
-def _adapted_product(
-    rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
-) -> tuple[Tensor, Tensor]:
-    """Return the layer's output, and the adapter's scaled low-rank rows."""
-    low = _product(rows, down, None).mul_(scale)
-    return _product(rows, weight, bias).addmm_(low, up.t()), low
+@dataclass(frozen=True, eq=False)
+class Adapted:
+    """A frozen layer with LoRA, without PEFT's bookkeeping, which costs as much as a decode."""
+
+    layer: lora.Linear
+    base: nn.Linear
+    down: Tensor
+    up: Tensor
+    scale: float
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        result: Tensor
+        if self.layer.disable_adapters:
+            result = self.base.forward(rows)
+        elif torch.is_grad_enabled():
+            result = _AdaptedProduct.apply(self, rows, self.down, self.up)  # type: ignore[no-untyped-call]
+        else:
+            result, _ = self.forward(rows)
+        return result.view(*inputs.shape[:-1], -1)
+
+    def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the layer's output, and the adapter's scaled low-rank rows."""
+        low = _product(rows, self.down, None).mul_(self.scale)
+        return _product(rows, self.base.weight, self.base.bias).addmm_(low, self.up.t()), low
+
+    def backward(
+        self, gradient: Tensor, rows: Tensor, low: Tensor, *, to_rows: bool = True
+    ) -> tuple[Any, Tensor, Tensor]:
+        """Return the gradients of the rows, or None, and those of `down` and `up`."""
+        gradient = gradient.contiguous()
+        of_low = _product(gradient, self.up.t(), None).mul_(self.scale)
+        of_rows = None
+        if to_rows:
+            of_rows = _product(gradient, self.base.weight.t(), None).addmm_(of_low, self.down)
+        of_down = _product(of_low.t(), rows.t(), None)
+        return of_rows, of_down, _product(low.t(), gradient.t(), None).t()
 
 
 class _AdaptedProduct(torch.autograd.Function):
     """One node for the whole layer, so that its two input gradients are summed in place."""
 
     @staticmethod
-    def forward(
-        context: Any,
-        rows: Tensor,
-        down: Tensor,
-        up: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        scale: float,
-    ) -> Tensor:
-        result, low = _adapted_product(rows, weight, bias, down, up, scale)
-        context.save_for_backward(rows, low, down, up)
-        context.weight, context.scale = weight, scale
+    def forward(context: Any, layer: Adapted, rows: Tensor, *trained: Tensor) -> Tensor:
+        result, low = layer.forward(rows)
+        context.save_for_backward(rows, low)
+        context.layer = layer
         return result
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows, low, down, up = context.saved_tensors
-        gradient = gradient.contiguous()
-        of_low = _product(gradient, up.t(), None).mul_(context.scale)
-        of_rows = None
-        if context.needs_input_grad[0]:
-            of_rows = _product(gradient, context.weight.t(), None).addmm_(of_low, down)
-        of_down = _product(of_low.t(), rows.t(), None)
-        of_up = _product(low.t(), gradient.t(), None).t()
-        return of_rows, of_down, of_up, None, None, None
+        to_rows = context.needs_input_grad[1]
+        return None, *context.layer.backward(gradient, *context.saved_tensors, to_rows=to_rows)
 
 
 def _frozen_forward(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
@@ -78,21 +95,6 @@ def _frozen_forward(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tens
         result: Tensor = _FrozenProduct.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
         return result
     return _product(inputs, weight, bias)
-
-
-def _lora_forward(
-    layer: lora.Linear, base: nn.Linear, down: Tensor, up: Tensor, scale: float, inputs: Tensor
-) -> Tensor:
-    """PEFT's sum without its per-call bookkeeping, which costs as much as a decode's arithmetic."""
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    result: Tensor
-    if layer.disable_adapters:
-        result = base.forward(rows)
-    elif torch.is_grad_enabled():
-        result = _AdaptedProduct.apply(rows, down, up, base.weight, base.bias, scale)  # type: ignore[no-untyped-call]
-    else:
-        result, _ = _adapted_product(rows, base.weight, base.bias, down, up, scale)
-    return result.view(*inputs.shape[:-1], -1)
 
 
 def _kernel_works() -> bool:
@@ -122,13 +124,14 @@ def accelerate(model: nn.Module) -> None:
         return
     _reuse_freed_memory()
     layer: Any
+    forward: object
     for layer in model.modules():
         if type(layer) is nn.Linear and not layer.weight.requires_grad:
             forward = partial(_frozen_forward, layer.weight, layer.bias)
         elif type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear:
             (name,) = layer.active_adapters
             down, up = (part[name].get_parameter("weight") for part in (layer.lora_A, layer.lora_B))
-            forward = partial(_lora_forward, layer, layer.base_layer, down, up, layer.scaling[name])
+            forward = Adapted(layer, layer.base_layer, down, up, layer.scaling[name])
         else:
             continue
         vars(layer)["forward"] = forward

@@ -8,10 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from art_train.learner import plan
+from art_train.learner import cpu_attention, plan
 from art_train.learner.replies import SampledReply
 from art_train.learner.update import Learner
 from art_train.model import attention
+from art_train.model.cpu_threads import using_threads
 from tests.art_train import tiny
 
 stock = functools.cache(tiny.make_stock)
@@ -115,8 +116,17 @@ def test_calls_over_the_budget_are_recomputed_and_still_share_their_prefix():
     assert metrics.tokens_after_sharing == 450 + 30 + 210 + 6 * 19
 
 
-def test_attention_that_is_run_again_for_the_backward_pass(monkeypatch):
-    monkeypatch.setattr(attention, "_KEEPS_SCORES", ("cpu",))
+@pytest.mark.parametrize("threads", [3, 5])
+def test_attention_that_is_cut_up_to_occupy_more_threads_than_there_are_heads(threads):
+    assert cpu_attention._kernel_works()
+    with using_threads(threads):
+        assert_agrees("llama", long_calls(), [300, 10_000])
+
+
+@pytest.mark.parametrize("keeps_scores", [(), ("cpu",)], ids=["as on CUDA", "as on MPS"])
+def test_the_attention_that_other_devices_use(monkeypatch, keeps_scores):
+    monkeypatch.setattr(cpu_attention, "_kernel_works", lambda: False)
+    monkeypatch.setattr(attention, "_KEEPS_SCORES", keeps_scores)
     assert_agrees("llama", long_calls(), [100, 10_000])
 
 

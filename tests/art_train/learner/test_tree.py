@@ -84,3 +84,13 @@ def test_a_prefix_that_fits_the_budget_is_held_for_all_its_micro_batches():
     moves = list(plan(tree.leaves, 3072, 512, fork=True))
     assert sum(isinstance(move, Batch) for move in moves) > 20
     assert all(move.held for move in moves if isinstance(move, Stem))
+
+
+def test_passes_end_between_groups_where_that_saves_a_stem():
+    system = list(range(300))
+    tree = PrefixTree.of(
+        [system + [g] * 20 + [n] * 60 for g in range(1000, 1003) for n in range(6)]
+    )
+    moves = list(plan(tree.leaves, 3072, 512, fork=True))
+    assert [len(move.leaves) for move in moves if isinstance(move, Batch)] == [6, 6, 6]
+    assert sum(isinstance(move, Stem) for move in moves) == 1
