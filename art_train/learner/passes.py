@@ -77,7 +77,10 @@ class Passes:
     def run(self) -> Iterator[States]:
         """The caller backpropagates through each result before it asks for the next."""
         budget, fork = self._token_budget, self._network.cache_layout is not None
-        pass_size = _CPU_PASS_SIZE if self._network.device.type == "cpu" else budget
+        on_cpu = self._network.device.type == "cpu"
+        pass_size = _CPU_PASS_SIZE if on_cpu else budget
+        # A CPU's causal kernel skips next to nothing of a short row, where our blocks do.
+        short = _CPU_PASS_SIZE if on_cpu else 0
         for move in plan(self._tree.leaves, budget, pass_size, fork=fork):
             if isinstance(move, Stem):
                 self._open_stem(move)
@@ -85,7 +88,7 @@ class Passes:
                 self._close_stem(move.stem)
             elif isinstance(move, Row):
                 yield self._row(move.leaf)
-            elif not self._open and len(move.leaves) == 1:
+            elif not self._open and len(move.leaves) == 1 and len(move.leaves[0].nodes) > short:
                 yield self._row(move.leaves[0])
             else:
                 yield self._batch(move)

@@ -20,7 +20,6 @@ from art_train.local_model import sampling_from
 from art_train.model import cpu_linear
 from art_train.model.loaded import load_model
 from art_train.settings import EngineSettings
-from benchmarks import agents
 from benchmarks.sides import peak_gigabytes, serve, timed
 from benchmarks.workloads import LORA_RANK, WORKLOADS
 
@@ -54,6 +53,8 @@ class Ours:
 
     def step(self) -> dict[str, float]:
         """The second step of a real run, from the first one's checkpoint to its own."""
+        from benchmarks import agents  # Its SDK is no part of an update's memory.
+
         workload = WORKLOADS["short"]
         with tempfile.TemporaryDirectory() as store:
             art_train.online(

@@ -74,7 +74,8 @@ def test_gradient_under_a_grammar_is_that_of_the_masked_distribution():
 
 def test_running_out_of_memory_names_the_flag(monkeypatch):
     network = tiny.make_network()
-    monkeypatch.setattr(network, "row", lambda tokens: torch.empty(2**50))
+    for forward in ("row", "tree"):
+        monkeypatch.setattr(network, forward, lambda *inputs: torch.empty(2**50))
     reply = SampledReply(prompt=[5], token_ids=[6], logprobs=[-1.0], advantage=1.0)
     with pytest.raises(ArtError, match="out of memory even at --token-budget"):
         Learner(network, tiny.vocabulary(), lr=0, token_budget=99).update([reply])
