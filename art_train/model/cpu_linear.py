@@ -2,6 +2,7 @@
 
 torch sends float32 products to MKL, which leaves the wide vector units of AMD processors idle and
 is slow on the few rows of a decode step. oneDNN ships in the same wheel and has neither problem.
+On Intel's own processors, MKL is the faster of the two for every other product.
 """
 
 from __future__ import annotations
@@ -9,7 +10,8 @@ from __future__ import annotations
 import ctypes
 import platform
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,11 +19,25 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_MANY_ROWS = 128
+
+
+@cache
+def _made_by_intel() -> bool:
+    listing = Path("/proc/cpuinfo")
+    return "GenuineIntel" in (listing.read_text() if listing.exists() else platform.processor())
+
+
+def _by_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return result
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return result
+    decoding = inputs.numel() < _MANY_ROWS * inputs.shape[-1] and weight.is_contiguous()
+    if _made_by_intel() and not decoding:
+        return nn.functional.linear(inputs, weight, bias)
+    return _by_onednn(inputs, weight, bias)
 
 
 class _FrozenProduct(torch.autograd.Function):
@@ -103,7 +119,7 @@ def _kernel_works() -> bool:
         return False
     matrix = torch.arange(12.0).view(3, 4)
     try:
-        return torch.equal(_product(matrix.t(), matrix.t(), None), matrix.t() @ matrix)
+        return torch.equal(_by_onednn(matrix.t(), matrix.t(), None), matrix.t() @ matrix)
     except (AttributeError, RuntimeError):
         return False
 

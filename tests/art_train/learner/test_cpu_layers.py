@@ -28,11 +28,14 @@ def replaced(model):
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3"])
-def test_fused_layers_give_the_stock_gradient(kind):
+@pytest.mark.parametrize("intel", [False, True])
+@pytest.mark.parametrize("prompt", [[5, 6, 7, 8], [5, 6, 7, 8] * 40], ids=["short", "long"])
+def test_fused_layers_give_the_stock_gradient(kind, intel, prompt, monkeypatch):
+    monkeypatch.setattr(cpu_linear, "_made_by_intel", lambda: intel)
     stock, fused = with_uneven_norms(kind), with_uneven_norms(kind)
     assert replaced(fused) == {"input_layernorm", "post_attention_layernorm", "mlp"}
     for model in (stock, fused):
-        tiny.stock_logprobs(model, [5, 6, 7, 8], [9, 10, 11]).sum().backward()
+        tiny.stock_logprobs(model, prompt, [9, 10, 11]).sum().backward()
     assert tiny.relative_error(tiny.gradient(fused), tiny.gradient(stock)) < 1e-5
 
 
