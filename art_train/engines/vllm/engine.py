@@ -188,10 +188,14 @@ class VllmEngine:
                 return False
             self.outages += 1
             self._restarts += 1
+            cause = self.server.cause_of_death()
+            because = f" Its log says: {cause}" if cause else ""
             try:
                 if self._restarts > _RESTARTS_IN_A_ROW:
-                    raise ArtError(f"vLLM died {self._restarts} times without finishing a reply.")
-                self._warn("vLLM stopped answering, so it is being started again.")
+                    raise ArtError(
+                        f"vLLM died {self._restarts} times without finishing a reply.{because}"
+                    )
+                self._warn(f"vLLM stopped answering, so it is being started again.{because}")
                 self.server.stop()
                 self._start_server()
             except (ArtError, EngineFault) as error:

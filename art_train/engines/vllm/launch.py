@@ -59,6 +59,8 @@ class Launch:
         if self.memory is None:
             flags += ["--enforce-eager", "--block-size", "32"]
             flags += ["--kv-cache-memory-bytes", str(self.cache_bytes)]
+            # After part of a seeded prompt it rewinds the generator, which a CPU's cannot do.
+            flags += ["--no-enable-chunked-prefill"]
         else:
             flags += ["--gpu-memory-utilization", str(self.memory.share)]
             flags += ["--enable-sleep-mode"] if self.memory.take_turns else []

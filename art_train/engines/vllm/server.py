@@ -26,6 +26,7 @@ _START_SECONDS = 1800
 _CONTROL_SECONDS = 600
 _HEALTH_SECONDS = 20
 _MEMORY_WORDS = re.compile(r"out of memory|free memory|available memory|KV cache memory", re.I)
+_FATAL_WORDS = "EngineCore encountered a fatal error"
 
 
 class Server:
@@ -44,6 +45,10 @@ class Server:
 
     def stop(self) -> None:
         """It is not ours to stop."""
+
+    def cause_of_death(self) -> str | None:
+        """Its log is not ours to read."""
+        return None
 
     def is_healthy(self) -> bool:
         try:
@@ -108,9 +113,14 @@ class ChildServer(Server):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
+    def cause_of_death(self) -> str | None:
+        # Earlier errors are those of single requests, which it survived.
+        _, _, last_words = self._log.read_text(errors="replace").partition(_FATAL_WORDS)
+        return next((error[:600] for error in _errors(last_words.splitlines())), None)
+
     def _explain_failure(self) -> str:
         lines = self._log.read_text(errors="replace").splitlines()
-        errors = [m[0] for line in lines if (m := re.search(r"\b\w*(Error|error): .*", line))]
+        errors = _errors(lines)
         # The first error is the cause; the later ones only say that the engine did not start.
         cause = next((e for e in errors if _MEMORY_WORDS.search(e)), None)
         if cause is not None:
@@ -120,3 +130,9 @@ class ChildServer(Server):
             cause = errors[0] if errors else (lines or ["it printed nothing"])[-1]
             advice = "Check --vllm-python and --vllm-args, or use --engine torch."
         return f"vLLM did not start: {cause[:600]}\n{advice}"
+
+
+def _errors(lines: list[str]) -> list[str]:
+    """Warnings are left out, since some quote an error that has not happened."""
+    found = (re.search(r"\b\w*(Error|error): .*", line) for line in lines if "WARNING " not in line)
+    return [match[0] for match in found if match]

@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from contextlib import aclosing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -51,6 +52,16 @@ def test_logprobs_agree_with_the_learner_after_each_of_three_swaps(rig):
         print(f"{rig.engine.name}, version {version}: the largest logprob gap is {gap:.1e}")
         assert gap < 1e-3
         earlier = replies
+
+
+def test_more_prompt_tokens_than_one_pass_takes_are_sampled_exactly(rig):
+    # vLLM's CPU build reads 2,048 tokens in a pass, and dies if it splits a seeded prompt.
+    asked = [
+        replace(request, prompt=[20 + index, *request.prompt])
+        for index, request in enumerate(requests(12, shared=700))
+    ]
+    replies = as_replies(asked, tiny.sample_all(rig.engine, asked))
+    assert rig.learner.backward(replies).logprob_gap < 1e-3
 
 
 def test_the_grammar_of_a_tool_call_gives_the_learners_logprobs(rig):

@@ -7,11 +7,13 @@ import pytest
 
 from art_trace import ArtError
 from art_train import cli
-from art_train.engines.contract import EngineFault
+from art_train.engines.contract import EngineFault, Generation
 from art_train.engines.vllm.completions import complete
+from art_train.engines.vllm.engine import VllmEngine
 from art_train.engines.vllm.launch import Launch
 from art_train.engines.vllm.memory import plan_memory
 from art_train.engines.vllm.server import ChildServer, Server
+from tests.art_train import tiny
 
 GB = 2**30
 
@@ -69,9 +71,9 @@ def test_an_aborted_or_broken_reply_is_a_fault_and_never_a_finished_sample(body)
     assert not any(finished)
 
 
-def test_running_out_of_memory_at_start_names_the_flag(tmp_path):
+def server_that_only_prints(tmp_path, *lines):
     python = tmp_path / "python"
-    python.write_text("#!/bin/sh\necho 'torch.OutOfMemoryError: CUDA out of memory.'\nexit 1\n")
+    python.write_text("\n".join(["#!/bin/sh", "cat <<'END'", *lines, "END", "exit 1"]))
     python.chmod(0o755)
     memory = plan_memory(total=GB, free=GB, weights=1, learner=1, cache=1, share=None)
     launch = Launch(
@@ -84,10 +86,40 @@ def test_running_out_of_memory_at_start_names_the_flag(tmp_path):
         cache_bytes=1,
         extra="",
     )
-    server = ChildServer(launch, tmp_path)
-    with pytest.raises(ArtError, match=r"CUDA out of memory\.\nLower --gpu-memory"):
+    return ChildServer(launch, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        (["torch.OutOfMemoryError: CUDA out of memory."], r"out of memory\.\nLower --gpu-memory"),
+        (["WARNING 12-26 You may see `OSError: files`", "ValueError: no"], "start: ValueError: no"),
+    ],
+)
+def test_a_failed_start_names_its_cause(tmp_path, lines, words):
+    server = server_that_only_prints(tmp_path, *lines)
+    with pytest.raises(ArtError, match=words):
         server.start()
     server.stop()
+
+
+def test_a_death_is_reported_with_the_error_that_caused_it(tmp_path):
+    server = server_that_only_prints(
+        tmp_path,
+        "(APIServer pid=1) ERROR ValueError: one request was refused",
+        "(EngineCore pid=2) ERROR EngineCore encountered a fatal error.",
+        "(EngineCore pid=2) ERROR RuntimeError: the cause",
+        "(APIServer pid=1) ERROR EngineDeadError: see above",
+    )
+    warnings = []
+    options = {"end_tokens": frozenset(), "scratch": tmp_path, "take_turns": False, "version": 0}
+    engine = VllmEngine(server, None, warn=warnings.append, **options)
+    with pytest.raises(ArtError):
+        server.start()
+    with pytest.raises(EngineFault):
+        tiny.sample_all(engine, [Generation(prompt=[1], max_tokens=1, temperature=1, seed=0)])
+    engine.close()
+    assert warnings[0].endswith("started again. Its log says: RuntimeError: the cause")
 
 
 @pytest.mark.parametrize(

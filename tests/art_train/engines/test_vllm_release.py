@@ -15,6 +15,7 @@ from art_train.engines import vllm as ours
 from art_train.engines.contract import Generation
 from art_train.engines.vllm import completions, launch
 from art_train.engines.vllm.memory import MemoryPlan
+from art_train.engines.vllm.server import _FATAL_WORDS
 from tests.art_train.conftest import ROOT
 
 pytestmark = pytest.mark.vllm
@@ -47,6 +48,12 @@ def test_flags_and_their_values(source):
     assert "def main()" in source[launch.ENTRY_POINT.replace(".", "/") + ".py"]
     declared = set(re.findall(r'"(--[\w-]+)"', under(source, "vllm/engine/arg_utils.py")))
     declared |= {"--" + name.replace("_", "-") for name in fields(source, "FrontendArgs")}
+    # Each switch also has a negative form.
+    assert "BooleanOptionalAction" in source["vllm/engine/arg_utils.py"]
+    declared |= {
+        "--no-" + name.replace("_", "-")
+        for name in re.findall(r"^    (\w+): bool\b", source["vllm/config/scheduler.py"], re.M)
+    } & {flag.replace("--", "--no-", 1) for flag in declared}
     for memory in (None, MemoryPlan(0.5, take_turns=True)):
         options = {"python": "p", "model": "m", "tokenizer": Path("t"), "dtype": "bfloat16"}
         started = launch.Launch(**options, lora_rank=8, memory=memory, cache_bytes=1, extra="")
@@ -57,6 +64,7 @@ def test_flags_and_their_values(source):
         )
     config = under(source, "vllm/config/")
     assert all(word in config for word in ('"processed_logprobs"', '"guidance"', "-1 or 'auto'"))
+    assert _FATAL_WORDS in source["vllm/v1/engine/core.py"]
     ranks = re.search(r"MaxLoRARanks = Literal\[(.*?)\]", config)[1]
     assert ast.literal_eval(ranks) == launch.LORA_RANKS
 
