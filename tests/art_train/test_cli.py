@@ -5,13 +5,13 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
 import art_trace as art
 from art_train import cli
 from art_train.commands import COMMANDS
+from tests.waiting import assert_all_end, eventually
 
 AGENT = "def agent(q):\n    print('chatter')\n    return ask(q)"
 SPAWNER = """
@@ -43,18 +43,6 @@ def start(arguments):
     return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def eventually(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout
-    return state.strip()[:1] not in ("", "Z")
-
-
 def test_json_is_alone_on_stdout_and_each_step_has_its_line(write_agent, command):
     write_agent(AGENT)
     out, err = start(command("--json", "--eval", "tasks.jsonl", "--run", "r")).communicate()
@@ -79,7 +67,7 @@ def test_no_process_outlives_the_run(write_agent, command, project, ending, code
         trainer.send_signal(getattr(signal, ending))
     _, err = trainer.communicate()
     assert (trainer.returncode, "Traceback" in err) == (code, False), err
-    eventually(lambda: not any(map(is_running, (project / "pids").read_text().split())))
+    assert_all_end((project / "pids").read_text().split(), seconds=120)
 
 
 @pytest.mark.parametrize(

@@ -73,11 +73,3 @@ class Node:
                     process.kill()
             time.sleep(0.1)
         self._cluster.remove_node(self._node, allow_graceful=False)
-
-
-def eventually(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
-    return found

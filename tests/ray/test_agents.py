@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 import art_train
@@ -14,7 +13,7 @@ from art_train.cluster import connected
 from art_train.rollout.agents import running_agents
 from art_train.rollout.runner import Assignment
 from art_train.settings import RolloutSettings
-from tests.ray.nodes import eventually
+from tests.waiting import assert_all_end, eventually
 
 PROGRAM = """\
 #!{python}
@@ -103,14 +102,8 @@ def test_nothing_that_an_agent_started_outlives_a_killed_trainer(cluster, write_
             (child,) = eventually(lambda: cluster.running("sleep 612"))[-1:]
         finally:
             trainer.kill()
-
-    def is_gone():
-        try:
-            return child.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    eventually(lambda: is_gone() and not cluster.running("ray::RolloutHost"), 30)
+    assert_all_end([child.pid], seconds=30)
+    eventually(lambda: not cluster.running("ray::RolloutHost"), 30)
 
 
 def test_batches_overlap_and_a_rollout_that_keeps_losing_its_actor_is_not_the_models_fault(

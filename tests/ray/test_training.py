@@ -7,7 +7,7 @@ import psutil
 from art_train.cluster import replicas
 from art_train.runs.session import Session
 from tests.art_train import tiny, traces
-from tests.ray.nodes import eventually
+from tests.waiting import eventually
 
 STALLS_ON_THE_WORKER_NODE = """
     from pathlib import Path

@@ -5,7 +5,7 @@ import pytest
 
 from art_train.runs.session import Session
 from tests.art_train.conftest import VLLM_PYTHON, practice_model
-from tests.ray.nodes import eventually
+from tests.waiting import assert_all_end
 
 __all__ = ["practice_model"]
 
@@ -31,4 +31,4 @@ def test_each_replica_samples_from_the_new_adapter_and_ends_with_the_run(
     )
     assert versions == [{"v": version, "n": 8} for version in range(3)]
     assert len(servers) >= 4
-    eventually(lambda: not any(s.is_running() and s.status() != "zombie" for s in servers), 30)
+    assert_all_end((server.pid for server in servers), seconds=30)

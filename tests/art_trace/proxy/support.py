@@ -8,7 +8,6 @@ import re
 import subprocess
 import sys
 import threading
-import time
 from contextlib import AsyncExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from art_trace.proxy.server import Routes, listening
 from art_trace.proxy.session import new_session
 from art_trace.proxy.telemetry import SpanInbox
 from art_trace.proxy.tracker import tracking
+from tests import waiting
 from tests.provider import PATIENCE
 
 ROOT = Path(__file__).parents[3]
@@ -128,11 +128,7 @@ def proxy_command(store, *flags, **environment):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return result
+    return waiting.eventually(condition, PATIENCE)
 
 
 def statuses(store):

@@ -12,7 +12,7 @@ import transformers
 
 from art_train import cli
 from tests.art_train.conftest import VLLM_PYTHON
-from tests.art_train.test_cli import eventually, is_running
+from tests.waiting import assert_all_end, eventually
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
@@ -59,7 +59,7 @@ def test_a_run_survives_killing_vllm_and_then_the_trainer(
             trainer.kill()
     assert "being started again" in (project / "log").read_text()
     assert second and not {p.pid for p in first} & {p.pid for p in second}
-    eventually(lambda: not any(is_running(str(process.pid)) for process in first + second))
+    assert_all_end((process.pid for process in first + second), seconds=120)
 
     for marker in ("long", "hold"):
         (project / marker).unlink()

@@ -25,6 +25,7 @@ from art_train.model.loaded import load_model
 from art_train.runs.session import Session
 from art_train.settings import LearnerSettings
 from tests.art_train import tiny, traces
+from tests.waiting import assert_all_end
 
 
 def reply(prompt, tokens, advantage=1.0, **fields):
@@ -196,5 +197,4 @@ def test_no_helper_outlives_a_killed_trainer(store, tiny_model):
         assert any(line.startswith("step") for line in trainer.stderr)
         (helper,) = helpers_of(psutil.Process(trainer.pid))
         trainer.kill()
-        trainer.stderr.read()  # It ends once the helper has let go of the pipe too.
-    assert not helper.is_running() or helper.status() == psutil.STATUS_ZOMBIE
+        assert_all_end([helper.pid])

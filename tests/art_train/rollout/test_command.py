@@ -12,6 +12,7 @@ import art_train
 from art_trace import ArtError
 from tests.art_trace.proxy.support import NOWHERE, eventually
 from tests.provider import SUNNY, Answer, Provider
+from tests.waiting import assert_all_end, is_running
 
 PREAMBLE = """
 import json, os, subprocess, sys, time, urllib.error, urllib.request
@@ -52,11 +53,8 @@ def options(tiny_model):
     return {"command": COMMAND, "model": tiny_model, "cache_gb": 0.01}
 
 
-def survivors():
-    pids = Path("pids").read_text().split()
-    assert pids
-    listed = subprocess.run(["ps", "-o", "stat=", "-p", ",".join(pids)], capture_output=True)
-    return [state for state in listed.stdout.split() if not state.startswith(b"Z")]
+def spawned():
+    return Path("pids").read_text().split()
 
 
 def test_a_program_trains_with_each_call_stored_once(write_program, options, store):
@@ -81,7 +79,7 @@ leave_a_child()
             assert call.prompt_token_ids and call.policy_version == 0
     [step] = store.sql("SELECT * FROM steps")
     assert step["logprob_gap"] < 1e-4 and step["trained_rollouts"] == 4
-    eventually(lambda: not survivors())
+    assert_all_end(spawned())
 
 
 def test_rewards_over_http_retries_and_failures(write_program, options, store):
@@ -101,7 +99,7 @@ match scenario["q"]:
     assert [found[s["q"]].reward for s in scenarios] == [1, 0.5, 1, None]
     assert [call.status for call in found["retries"].calls] == ["superseded", "ok"]
     assert found["fails"].error == "The command exited with code 1: No such city."
-    eventually(lambda: not survivors())
+    assert_all_end(spawned())
 
 
 def test_the_deadline_kills_the_whole_process_group(write_program, options, store):
@@ -109,7 +107,7 @@ def test_the_deadline_kills_the_whole_process_group(write_program, options, stor
     assert art_train.evaluate(scenarios=[{}], **options | hangs)["failures"] == {"timeout": 1}
     [trajectory] = store.trajectories()
     assert trajectory.status == "error" and "--timeout 1" in trajectory.error
-    eventually(lambda: not survivors())
+    assert_all_end(spawned())
 
 
 def test_other_models_reach_the_provider_and_the_policys_calls_never_do(
@@ -170,8 +168,8 @@ def test_no_child_outlives_the_trainer(write_program, store, number):
     write_program("leave_a_child(); time.sleep(600)")
     Path("pids").touch()
     with subprocess.Popen([sys.executable, "-c", TRAINER, COMMAND], stderr=subprocess.DEVNULL) as p:
-        eventually(lambda: len(Path("pids").read_text().split()) == 4)
-        assert len(survivors()) == 4
+        eventually(lambda: len(spawned()) == 4)
+        assert sum(map(is_running, spawned())) == 4
         os.kill(p.pid, number)
-    eventually(lambda: not survivors())
+    assert_all_end(spawned())
     assert [t.status for t in store.trajectories()] == ["error", "error"]
