@@ -13,7 +13,7 @@ from art_train.cluster import connected
 from art_train.rollout.agents import running_agents
 from art_train.rollout.runner import Assignment
 from art_train.settings import RolloutSettings
-from tests.waiting import assert_all_end, eventually
+from tests.waiting import eventually, is_running
 
 PROGRAM = """\
 #!{python}
@@ -102,8 +102,7 @@ def test_nothing_that_an_agent_started_outlives_a_killed_trainer(cluster, write_
             (child,) = eventually(lambda: cluster.running("sleep 612"))[-1:]
         finally:
             trainer.kill()
-    assert_all_end([child.pid], seconds=30)
-    eventually(lambda: not cluster.running("ray::RolloutHost"), 30)
+    eventually(lambda: not is_running(child.pid) and not cluster.running("ray::RolloutHost"), 30)
 
 
 def test_batches_overlap_and_a_rollout_that_keeps_losing_its_actor_is_not_the_models_fault(
