@@ -134,6 +134,8 @@ def _shortest_win(game: str, fold: str, seed: int, moves: tuple[str, ...]) -> tu
         if state.score >= 1:
             return plan
         if not state.done and len(plan) < _LONGEST_PLAN:
-            useful = (a for a in state.actions if a in state.gold)
+            # The arithmetic game also accepts the answer first, which no model could imitate.
+            actions = sorted(state.actions, key=lambda action: "math problem" not in action)
+            useful = (action for action in actions if action in state.gold)
             plans.extend((*plan, action) for action in useful if action not in plan)
     return ()
