@@ -18,6 +18,8 @@ PARAMETERS = {
     "arithmetic": "",
 }
 MAX_TURNS = {"twc": 6, "arithmetic": 8}
+LISTS_ACTIONS = {"twc": True, "arithmetic": False}
+"""Arithmetic has dozens of actions a turn, which would dwarf the rest. The schema has them all."""
 MODEL = "player"
 
 _NOT_OFFERED = {"look around", "inventory"}
@@ -75,7 +77,9 @@ def episode(
     state, scores = state_after(game, fold, seed, moves), []
     messages = [{"role": "system", "content": f"{state.task} Answer with one action, as JSON."}]
     while not state.done and len(moves) < MAX_TURNS[game]:
-        shown = f"{state.observation}\nActions: {', '.join(state.actions)}"
+        shown = state.observation
+        if LISTS_ACTIONS[game]:
+            shown += f"\nActions: {', '.join(state.actions)}"
         messages = [*messages, {"role": "user", "content": shown}]
         schema = {
             "type": "object",

@@ -133,8 +133,10 @@ class Experiment:
     def _train_until(self, metric: str, total: float) -> None:
         """Steps differ in size, so the run is extended by what its steps so far suggest."""
         steps = self._steps()
+        # Later steps need more spare groups than early ones, and would carry the run past `total`.
+        caution = 0.6 if "spare_groups" in self._arm.flags else 1.0
         while (spent := sum(step[metric] for step in steps)) < total:
-            more = round((total - spent) * len(steps) / spent) if steps else 2
+            more = round((total - spent) * len(steps) / spent * caution) if steps else 2
             wanted = min(len(steps) + max(more, 1), self._options.steps or math.inf)
             self._train(wanted)
             if len(steps := self._steps()) < wanted or wanted == self._options.steps:
