@@ -1,12 +1,14 @@
 """How much each way of training learns of TextWorldExpress's games.
 
+    python -m benchmarks.learning
     python -m benchmarks.learning run ARM [--seed N] [--game twc|arithmetic]
     python -m benchmarks.learning table
     python -m benchmarks.learning plot
 
 `run` trains one arm on one thread, tests it on the game's test fold, and appends a line to
-results.jsonl. The same command goes on where a stopped one left off. It needs Java, and the
-packages of benchmarks/learning.txt.
+results.jsonl. With no action, it runs every test of the manual's table, which takes hours, and
+then makes the table and the plot. Either goes on where a stopped one left off. It needs Java, and
+the packages of benchmarks/learning.txt.
 """
 
 from __future__ import annotations
@@ -17,11 +19,11 @@ import math
 import os
 import random
 import sys
-from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from statistics import NormalDist, fmean, stdev
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import art_trace as art
 import art_train
@@ -29,6 +31,9 @@ from art_trace.core.records import Reward
 from art_trace.store.journal import journal_for
 from benchmarks.peers import ROOT
 from benchmarks.report import markdown
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -83,6 +88,27 @@ ARMS = {
     "mixed": Arm("online, from that teacher and the reward", "online", taught=True),
 }
 
+_SEEDS = (0, 1, 2)
+_FROM_LOGS = [("sft", _SEEDS, {}), ("turns", _SEEDS, {"steps": 16}), ("more-sft", _SEEDS, {})]
+COMPARISON: dict[str, list[tuple[str, tuple[int, ...], dict[str, Any]]]] = {
+    "twc": [
+        ("untrained", (0,), {}),
+        ("defaults", _SEEDS, {"rollouts": [128, 384, 768]}),
+        ("new", _SEEDS, {"rollouts": [384]}),
+        *_FROM_LOGS,
+        ("teacher", (0,), {}),
+        ("distilled", _SEEDS, {"rollouts": [128]}),
+        ("distilled", (0,), {"rollouts": [384]}),
+    ],
+    "arithmetic": [
+        ("untrained", (0,), {}),
+        ("defaults", _SEEDS, {"rollouts": [192]}),
+        ("new", _SEEDS, {"rollouts": [192]}),
+        *_FROM_LOGS,
+    ],
+}
+"""For each game: an arm, its seeds and its options, each after the arms that it needs."""
+
 
 class Experiment:
     def __init__(self, options: argparse.Namespace) -> None:
@@ -102,9 +128,11 @@ class Experiment:
             if needed and not (self._store.path / "runs" / f"{needed}-{seed}" / "adapter").exists():
                 sys.exit(f"error: first run the arm {needed} with --seed {seed}.")
         tested = {r["budget"] for r in self._results(options.arm) if r["games"] == options.games}
-        for budget in options.rollouts if arm.command == "online" else [0]:
+        for budget in sorted(options.rollouts) if arm.command == "online" else [0]:
             if budget in tested:
                 continue
+            if budget < max(tested, default=0):
+                sys.exit(f"error: {self._run} is past {budget} rollouts. Use another --folder.")
             if arm.command == "online":
                 self._train_until("rollouts", budget)
             elif arm.as_long_as:
@@ -228,44 +256,90 @@ def _read(folder: Path) -> list[Result]:
     return list(map(json.loads, file.read_text().splitlines())) if file.exists() else []
 
 
+def _across_seeds(results: list[Result]) -> list[list[Result]]:
+    """The tests that differ only in their seed, by game, arm and budget."""
+
+    def place(r: Result) -> tuple[int, int, int]:
+        return list(PUBLISHED).index(r["game"]), list(ARMS).index(r["arm"]), r["budget"]
+
+    ordered = sorted(results, key=lambda r: (place(r), r["seed"]))
+    return [list(tests) for _, tests in groupby(ordered, place)]
+
+
+def _mean(tests: list[Result], key: str) -> float:
+    return fmean(r[key] for r in tests)
+
+
 def table(results: list[Result]) -> str:
-    """One row for each test. The intervals are over games; seeds show the rest of the spread."""
-    lines = [["Game", "Arm", "Seed", "Rollouts", "Minutes", "Games", "Score", "Solved"]]
-    for r in sorted(
-        results, key=lambda r: (r["game"], list(ARMS).index(r["arm"]), r["budget"], r["seed"])
-    ):
-        score = "{:.2f} ({:.2f} to {:.2f})".format(r["score"], *r["score_interval"])
-        solved = "{:.0%} ({:.0%} to {:.0%})".format(r["solved"], *r["solved_interval"])
-        counts = r["seed"], r["rollouts"], f"{r['seconds'] / 60:.1f}", r["games"]
-        lines.append([r["game"], r["arm"], *map(str, counts), score, solved])
-    for game in sorted({r["game"] for r in results}):
+    """Means over the seeds, and each seed's own. results.jsonl has the intervals over games."""
+    lines = [["Game", "Arm", "Rollouts", "Minutes", "Score", "By seed", "Solved", "By seed"]]
+    for tests in _across_seeds(results):
+        line = [tests[0]["game"], f"`{tests[0]['arm']}`", f"{_mean(tests, 'rollouts'):.0f}"]
+        line.append(f"{_mean(tests, 'seconds') / 60:.1f}")
+        for measure, form in (("score", ".2f"), ("solved", ".1%")):
+            each = ", ".join(format(r[measure], form) for r in tests)
+            line += [format(_mean(tests, measure), form), each if len(tests) > 1 else "one seed"]
+        lines.append(line)
+    for game in (game for game in PUBLISHED if any(r["game"] == game for r in results)):
         for name, score in PUBLISHED[game].items():
-            lines.append([game, f"{name}, published", "", "", "", "", f"{score:.2f}", ""])
+            lines.append([game, f"{name}, published", "", "", f"{score:.2f}", "", "", ""])
     return markdown(lines)
 
 
 def plot(results: list[Result], file: Path) -> None:
-    """Both measures against the games that training played. Each seed is a dot."""
+    """Each measure against the games that training played, beside the arms that played none."""
+    import matplotlib
     from matplotlib.figure import Figure
 
-    games = sorted({r["game"] for r in results})
-    figure = Figure(figsize=(11, 4 * len(games)), layout="constrained")
-    for game, row in zip(games, figure.subplots(len(games), 2, squeeze=False), strict=True):
-        arms: dict[str, dict[int, list[Result]]] = defaultdict(lambda: defaultdict(list))
-        for r in (r for r in results if r["game"] == game):
-            arms[r["arm"]][r["budget"]].append(r)
-        for measure, axes in zip(("score", "solved"), row, strict=True):
-            for number, (arm, budgets) in enumerate(arms.items()):
-                tests, colour = [budgets[b] for b in sorted(budgets)], f"C{number}"
-                means = [[fmean(r[key] for r in t) for t in tests] for key in ("rollouts", measure)]
-                axes.plot(*means, "o-", color=colour, label=arm)
-                dots = [[r[key] for t in tests for r in t] for key in ("rollouts", measure)]
-                axes.plot(*dots, ".", color=colour, alpha=0.4)
-            axes.set(title=game, xlabel="rollouts", ylabel=measure)
-        for (name, score), style in zip(PUBLISHED[game].items(), ("--", ":"), strict=True):
-            row[0].axhline(score, color="grey", linestyle=style, label=f"{name}, published")
-        row[0].legend(fontsize="small")
-    figure.savefig(file)
+    games = [game for game in PUBLISHED if any(r["game"] == game for r in results)]
+    figure = Figure(figsize=(12, 3.8 * len(games)), layout="constrained")
+    panels = figure.subfigures(len(games), 2, squeeze=False)
+    for game, row in zip(games, panels, strict=True):
+        tests = _across_seeds([r for r in results if r["game"] == game])
+        for measure, panel in zip(("score", "solved"), row, strict=True):
+            online, offline = panel.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+            _draw(tests, measure, online, offline)
+            panel.suptitle(f"{game}: {measure}")
+            if measure == "solved":
+                online.set_ylim(-0.03, 1)
+                online.yaxis.set_major_formatter("{x:.0%}")
+                continue
+            for (name, score), style in zip(PUBLISHED[game].items(), ("--", ":"), strict=True):
+                for axes in (online, offline):
+                    axes.axhline(score, color="grey", linestyle=style, label=f"{name}, published")
+            online.set_ylim(top=1)
+            online.legend(fontsize="small", loc="lower right")
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "learning"}):
+        figure.savefig(file, metadata={"Date": None, "Creator": None})
+
+
+def _draw(tests: list[list[Result]], measure: str, online: Axes, offline: Axes) -> None:
+    """A large dot is the mean over the seeds, and a small one is a seed."""
+    start = [seeds for seeds in tests if seeds[0]["arm"] == "untrained"]
+    for arm, found in groupby(tests, lambda seeds: seeds[0]["arm"]):
+        points, colour = list(found), f"C{list(ARMS).index(arm)}"
+        each = [r for seeds in points for r in seeds]
+        if ARMS[arm].command == "online":
+            means = ([_mean(t, key) for t in start + points] for key in ("rollouts", measure))
+            online.plot(*means, "o-", color=colour, label=arm)
+            axes, places = online, [r["rollouts"] for r in each]
+        else:
+            offline.plot([arm], [_mean(each, measure)], "o", color=colour)
+            axes, places = offline, [arm] * len(each)
+        axes.plot(places, [r[measure] for r in each], ".", color=colour, alpha=0.45)
+    online.set_xlabel("rollouts")
+    offline.set_xlabel("no rollouts")
+    offline.margins(x=0.15)
+    offline.tick_params("x", labelrotation=45, labelsize="small")
+
+
+def _whole_comparison() -> list[dict[str, Any]]:
+    return [
+        {"game": game, "arm": arm, "seed": seed, **options}
+        for game, arms in COMPARISON.items()
+        for arm, seeds, options in arms
+        for seed in seeds
+    ]
 
 
 def main() -> None:
@@ -276,7 +350,7 @@ def main() -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("action", choices=("run", "table", "plot"))
+    add("action", nargs="?", choices=("run", "table", "plot"))
     add("arm", nargs="?", choices=ARMS, metavar="ARM")
     add("--seed", type=int, default=0)
     add("--game", choices=PUBLISHED, default="twc")
@@ -287,17 +361,18 @@ def main() -> None:
     add("--flags", type=json.loads, default={}, help="more keywords for the arm, as JSON")
     add("--folder", type=Path, default=ROOT / "build" / "learning")
     options = parser.parse_args()
-    if options.action == "run":
-        if options.arm is None or options.games < 2:
-            parser.error("run needs an ARM, and at least 2 --games")
-        os.environ["OMP_NUM_THREADS"] = "1"  # Before torch is imported.
+    if options.games < 2 or (options.action == "run" and options.arm is None):
+        parser.error("run needs an ARM, and at least 2 --games")
+    os.environ["OMP_NUM_THREADS"] = "1"  # Before torch is imported.
+    if options.action in (None, "run"):
         options.folder.mkdir(parents=True, exist_ok=True)
-        Experiment(options).carry_out()
-    elif not (results := _read(options.folder)):
+        for changes in [{}] if options.action else _whole_comparison():
+            Experiment(argparse.Namespace(**vars(options) | changes)).carry_out()
+    if not (results := _read(options.folder)):
         sys.exit(f"error: {options.folder} has no results yet.")
-    elif options.action == "table":
+    if options.action in (None, "table"):
         print(table(results))
-    else:
+    if options.action in (None, "plot"):
         plot(results, options.folder / "learning.svg")
         print(f"Wrote {options.folder / 'learning.svg'}")
 
