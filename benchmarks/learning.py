@@ -238,6 +238,7 @@ class Experiment:
 
 def summarise(scores: list[float]) -> Result:
     """The mean score with its normal 95% interval, and the share solved with Wilson's."""
+    scores = [max(score, 0.0) for score in scores]  # A lost game is -1, and 0 in `PUBLISHED`.
     n, score, solved = len(scores), fmean(scores), fmean(score >= 1 for score in scores)
     margin = _Z * stdev(scores) / math.sqrt(n)
     centre = (solved + _Z**2 / (2 * n)) / (1 + _Z**2 / n)

@@ -12,6 +12,10 @@ def test_a_half_solved_game_scores_but_does_not_count_as_solved():
     assert result["score_interval"] == pytest.approx([0.7693, 1.0307], abs=1e-4)
 
 
+def test_a_lost_game_scores_nothing_as_in_the_published_figures():
+    assert learning.summarise([1.0, -1.0, 0.5, -1.0])["score"] == 0.375
+
+
 def test_the_table_averages_over_seeds_and_keeps_budgets_apart():
     def tested(seed, budget, rollouts, solved):
         run = {"game": "twc", "arm": "new", "seed": seed, "budget": budget, "seconds": 90}
