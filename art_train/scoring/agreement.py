@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from art_trace import Message
 from art_trace.core.transcript import ParsedMessage, parse_message
+from art_train.policy.value_types import Schema, branches, properties_of
 
 _LONGEST_ANSWER = 12
 """In words. Longer text can be right in too many ways to be compared."""
@@ -18,10 +19,19 @@ _RIGHT_KIND, _RIGHT_PARTS = 0.25, 0.5
 """What a reply that is not equal can earn. Their sum is below 1, so being right always pays."""
 _MAX_DEPTH = 50
 
-Schema = dict[str, Any]
+
+class _Choice(NamedTuple):
+    """A value of an enum. Words that it shares with another make it no nearer to being right."""
+
+    text: str
 
 
-def agreement(sampled: Message, logged: Message, tools: Sequence[dict[str, Any]] = ()) -> float:
+def agreement(
+    sampled: Message,
+    logged: Message,
+    tools: Sequence[dict[str, Any]] = (),
+    answer_schema: Schema | None = None,
+) -> float:
     """1 for the same action, 0 for another tool or kind of reply, and between for a near miss."""
     ours, theirs = parse_message(sampled), parse_message(logged)
     if ours.tool_calls or theirs.tool_calls:
@@ -30,7 +40,9 @@ def agreement(sampled: Message, logged: Message, tools: Sequence[dict[str, Any]]
         return 0.0
     if is_free_text(logged):
         return 1.0  # All that can be told is that it answered, and called no tool.
-    return _credit(_meaning(_answer(ours), {}), _meaning(_answer(theirs), {}))
+    schema = answer_schema or {}
+    # An answer is JSON if it parses, even where the schema wants a string.
+    return _credit(*(_meaning(_parsed(_answer(m)), schema) for m in (ours, theirs)))
 
 
 def is_free_text(reply: Message) -> bool:
@@ -91,20 +103,21 @@ def _overlap(ours: Any, theirs: Any) -> float:
     return 0.0
 
 
-def _meaning(value: Any, schema: Schema, depth: int = 0) -> Any:
-    """One form for all the ways to write a value: numbers, lists, dicts, None, and text."""
+def _meaning(value: Any, schema: Schema, root: Schema | None = None, depth: int = 0) -> Any:
+    """One form for all the ways to write a value: numbers, lists, dicts, None, choices and text."""
     if depth > _MAX_DEPTH:
         return "(too deep)"
+    root = schema if root is None else root
+    schema = _resolved(schema, root)
     kinds = schema.get("type")
     is_text = kinds == "string" or (isinstance(kinds, list) and "string" in kinds)
-    if isinstance(value, str) and not is_text:
-        with suppress(ValueError, RecursionError, ArithmeticError):
-            parsed = json.loads(value, parse_float=Decimal, parse_constant=str)
-            return _meaning(parsed, schema, depth + 1)
+    if isinstance(value, str) and not is_text and (parsed := _parsed(value)) is not value:
+        return _meaning(parsed, schema, root, depth + 1)
     if isinstance(value, dict):
-        return _fields(value, _as_schema(schema.get("properties")), depth)
+        return _fields(value, properties_of(schema), root, depth)
     if isinstance(value, list):
-        items = [_meaning(item, _as_schema(schema.get("items")), depth + 1) for item in value]
+        each = _as_schema(schema.get("items"))
+        items = [_meaning(item, each, root, depth + 1) for item in value]
         return sorted(items, key=repr) if schema.get("uniqueItems") else items
     if value is None:
         return None
@@ -112,16 +125,29 @@ def _meaning(value: Any, schema: Schema, depth: int = 0) -> Any:
         return Decimal(str(value))
     text = str(value).strip()
     # Text of several lines is usually code, whose case and indentation matter.
-    return text if "\n" in text else " ".join(text.casefold().split())
+    text = text if "\n" in text else " ".join(text.casefold().split())
+    return _Choice(text) if "enum" in schema else text
 
 
-def _fields(value: dict[str, Any], properties: Schema, depth: int) -> dict[str, Any]:
+def _parsed(text: str) -> Any:
+    with suppress(ValueError, RecursionError, ArithmeticError):
+        return json.loads(text, parse_float=Decimal, parse_constant=str)
+    return text
+
+
+def _resolved(schema: Schema, root: Schema) -> Schema:
+    """Pydantic puts an enum or a nested model behind `$ref`, and an optional field in `anyOf`."""
+    found = [branch for branch in branches(schema, root) if branch["type"] != "null"]
+    return found[0] if len(found) == 1 else schema
+
+
+def _fields(value: dict[str, Any], properties: Schema, root: Schema, depth: int) -> dict[str, Any]:
     """Without those that say nothing: nulls, and what the schema has as the default."""
     fields = {}
     for name in sorted(value):
         schema = _as_schema(properties.get(name))
-        meaning = _meaning(value[name], schema, depth + 1)
-        default = _meaning(schema["default"], schema, depth + 1) if "default" in schema else None
+        meaning = _meaning(value[name], schema, root, depth + 1)
+        default = _meaning(schema.get("default"), schema, root, depth + 1)
         if meaning not in (None, default):
             fields[name] = meaning
     return fields

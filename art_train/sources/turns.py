@@ -24,7 +24,7 @@ from art_trace.core.transcript import parse_message
 from art_trace.trainer_api import ProviderError, chat_options
 from art_train.config import ReplaySettings
 from art_train.console import Console, counts
-from art_train.policy.request import read_request
+from art_train.policy.request import ChatRequest, read_request
 from art_train.rollout.functions import load_function, score
 from art_train.runs.folder import RunSpec
 from art_train.scoring.advantages import ScoredGroup, drop_forced, score_group
@@ -97,10 +97,8 @@ class TurnLogs(StoreSource):
     def _why_not(self, logged: Call) -> str | None:
         if logged.reward is not None and logged.reward < 0:
             return "bad_turn"
-        question = _question(logged)
-        question.messages = [{"role": "user", "content": "."}]  # The history has been checked.
         try:
-            offered = {tool["function"]["name"] for tool in read_request(question).callable_tools}
+            offered = {tool["function"]["name"] for tool in _request_of(logged).callable_tools}
         except ProviderError:
             return "unsupported_request"
         if not self.by_agreement:
@@ -291,11 +289,20 @@ def _question(logged: Call) -> Call:
     return call
 
 
+def _request_of(logged: Call) -> ChatRequest:
+    """Its tools and format alone, since the history is long and has been checked."""
+    question = _question(logged)
+    question.messages = [{"role": "user", "content": "."}]
+    return read_request(question)
+
+
 def _agreement(result: RolloutResult, logged: Call) -> float:
     (call,) = result.trajectory.calls
     if call.reply is None or logged.reply is None or call.finish_reason == "length":
         return 0.0
-    return agreement(call.reply, logged.reply, call.tools or ())
+    form = _request_of(logged).schema or {}
+    schema = {"enum": form["choice"]} if "choice" in form else form.get("schema")
+    return agreement(call.reply, logged.reply, call.tools or (), schema)
 
 
 @contextmanager

@@ -61,6 +61,17 @@ def test_the_policy_learns_the_good_logs_and_stops_spending_samples_on_them(turn
     assert (again["turns"], again["drops"]["own_rollout"]) == (8, len(samples))
 
 
+@pytest.mark.parametrize("field", ["response_format", "guided_choice"])
+def test_wrong_choices_score_alike_whatever_words_they_share_with_the_log(turns, store, field):
+    choices = ["a b", "a c", "d"]
+    form = {"type": "json_schema", "json_schema": {"name": "pick", "schema": {"enum": choices}}}
+    params = {field: form if field == "response_format" else choices}
+    traces.add(store, "g", "a b", 1, params=params)
+    turns(rollouts=32)
+    rewards = {t.output.strip('"'): t.reward for t in store.trajectories("source = 'training'")}
+    assert rewards == {"a b": 1, "a c": 0.25, "d": 0.25}
+
+
 def test_a_function_scores_the_samples_and_a_resumed_run_takes_the_same_steps(turns, store):
     add_logs(store, 2)
 

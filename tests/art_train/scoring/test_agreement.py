@@ -1,5 +1,7 @@
+import enum
 import json
 
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -80,6 +82,52 @@ def test_nearer_misses_rank_higher():
     assert agreement(says(PROSE), logged) == agreement(logged, says(PROSE)) == 0
     assert agreement(says(" "), says(PROSE)) == 0
     assert is_free_text(says(PROSE)) and not is_free_text(says(json.dumps({"why": PROSE})))
+
+
+class Verdict(enum.Enum):
+    FULL = "refund in full"
+    PART = "refund in part"
+    NONE = "escalate"
+
+
+class Decision(pydantic.BaseModel):
+    verdict: Verdict = Verdict.NONE
+    others: list[Verdict] | None = None
+    version: str | None = None
+
+
+class Ticket(pydantic.BaseModel):
+    decision: Decision
+
+
+def as_call(ours, theirs, schema):
+    tools = [{"type": "function", "function": {"name": "find", "parameters": schema}}]
+    return agreement(calls(ours), calls(theirs), tools)
+
+
+def as_answer(ours, theirs, schema):
+    return agreement(says(json.dumps(ours)), says(json.dumps(theirs)), answer_schema=schema)
+
+
+@pytest.mark.parametrize("score", [as_call, as_answer])
+def test_a_pydantic_models_schema_counts_and_no_wrong_choice_is_nearer_than_another(score):
+    def credit(ours, theirs):
+        return score({"decision": ours}, {"decision": theirs}, Ticket.model_json_schema())
+
+    for wrong in ("refund in part", "escalate"):
+        assert credit({"verdict": wrong}, {"verdict": "refund in full"}) == 0.25
+        assert credit({"others": [wrong]}, {"others": ["refund in full"]}) == 0.25
+    assert credit({"verdict": "Refund in full"}, {"verdict": "refund in full"}) == 1
+    assert credit({"verdict": "escalate"}, {}) == 1
+    assert credit({"version": "1.10"}, {"version": "1.1"}) == 0.25
+    assert credit({"version": "second draft"}, {"version": "first draft"}) > 0.25
+
+
+@pytest.mark.parametrize("reply", ['"north east"', "North east."])
+def test_a_bare_choice_is_the_same_with_or_without_quotes(reply):
+    schema = {"type": "string", "enum": ["north east", "north west"]}
+    assert agreement(says(reply), says("north east"), answer_schema=schema) == 1
+    assert agreement(says(reply), says("north west"), answer_schema=schema) == 0.25
 
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
