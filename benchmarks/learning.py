@@ -71,6 +71,7 @@ ARMS = {
     "new": Arm("online, with both", "online", _FULL_BATCHES, reward="score_by_turn"),
     "sft": Arm("one pass of sft over the script's logs", "replay", {"method": "sft"}),
     "turns": Arm("sft, then turns", "replay", {"method": "turns"}, after="sft"),
+    "turns-kl": Arm("the same, held near sft", "replay", {"method": "turns", "kl": 1}, after="sft"),
     "more-sft": Arm(
         "sft, then more of it for as long as turns took",
         "replay",
@@ -96,6 +97,7 @@ COMPARISON: dict[str, list[tuple[str, tuple[int, ...], dict[str, Any]]]] = {
         ("defaults", _SEEDS, {"rollouts": [128, 384, 768]}),
         ("new", _SEEDS, {"rollouts": [384]}),
         *_FROM_LOGS,
+        ("turns-kl", _SEEDS, {"steps": 16}),
         ("teacher", (0,), {}),
         ("distilled", _SEEDS, {"rollouts": [128]}),
         ("distilled", (0,), {"rollouts": [384]}),
@@ -318,7 +320,8 @@ def _draw(tests: list[list[Result]], measure: str, online: Axes, offline: Axes) 
     """A large dot is the mean over the seeds, and a small one is a seed."""
     start = [seeds for seeds in tests if seeds[0]["arm"] == "untrained"]
     for arm, found in groupby(tests, lambda seeds: seeds[0]["arm"]):
-        points, colour = list(found), f"C{list(ARMS).index(arm)}"
+        points = list(found)
+        colour = f"C{list(ARMS).index(arm)}" if ARMS[arm].command == "online" else "black"
         each = [r for seeds in points for r in seeds]
         if ARMS[arm].command == "online":
             means = ([_mean(t, key) for t in start + points] for key in ("rollouts", measure))
