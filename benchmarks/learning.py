@@ -311,7 +311,7 @@ def plot(results: list[Result], file: Path) -> None:
                 for axes in (online, offline):
                     axes.axhline(score, color="grey", linestyle=style, label=f"{name}, published")
             online.set_ylim(top=1)
-            online.legend(fontsize="small", loc="lower right")
+            online.legend(fontsize="small", loc="best")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "learning"}):
         figure.savefig(file, metadata={"Date": None, "Creator": None})
 
