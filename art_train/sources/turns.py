@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -120,6 +121,11 @@ class _Sampled:
     group_id: str = field(default_factory=new_id)
     results: list[RolloutResult] = field(default_factory=list)
 
+    @cached_property
+    def answer_schema(self) -> dict[str, Any] | None:
+        form = _request_of(self.logged).schema or {}
+        return {"enum": form["choice"]} if "choice" in form else form.get("schema")
+
 
 class TurnSource:
     """Gives each step turns whose samples differ in score, all sampled by the current weights."""
@@ -195,7 +201,7 @@ class TurnSource:
         # Only agreement takes one answer in prose to be as good as another.
         if not self._logs.by_agreement and is_free_text(turn.logged.reply or {}):
             return False
-        return all(_agreement(result, turn.logged) == 1 for result in turn.results)
+        return all(_agreement(result, turn) == 1 for result in turn.results)
 
     def _load(self, seeded: Sequence[tuple[Turn, int]]) -> list[_Sampled]:
         entries = list({turn.entry.id: turn.entry for turn, _ in seeded}.values())
@@ -254,11 +260,11 @@ class TurnSource:
         return result
 
     def _score(self, turns: Sequence[_Sampled]) -> None:
-        answered = [(r, turn.logged) for turn in turns for r in turn.results if r.policy_calls]
+        answered = [(r, turn) for turn in turns for r in turn.results if r.policy_calls]
         function = self._logs.function
         if function is None:
-            for result, logged in answered:
-                result.trajectory.reward = _agreement(result, logged)
+            for result, turn in answered:
+                result.trajectory.reward = _agreement(result, turn)
                 result.reward_source = "agreement"
             return
 
@@ -296,13 +302,11 @@ def _request_of(logged: Call) -> ChatRequest:
     return read_request(question)
 
 
-def _agreement(result: RolloutResult, logged: Call) -> float:
+def _agreement(result: RolloutResult, turn: _Sampled) -> float:
     (call,) = result.trajectory.calls
-    if call.reply is None or logged.reply is None or call.finish_reason == "length":
+    if call.reply is None or turn.logged.reply is None or call.finish_reason == "length":
         return 0.0
-    form = _request_of(logged).schema or {}
-    schema = {"enum": form["choice"]} if "choice" in form else form.get("schema")
-    return agreement(call.reply, logged.reply, call.tools or (), schema)
+    return agreement(call.reply, turn.logged.reply, call.tools or (), turn.answer_schema)
 
 
 @contextmanager
