@@ -27,6 +27,7 @@ from typing import TYPE_CHECKING, Any
 
 import art_trace as art
 import art_train
+from art_trace.core.intervals import mean_interval
 from art_trace.core.records import Reward
 from art_trace.store.journal import journal_for
 from benchmarks.peers import ROOT
@@ -241,16 +242,14 @@ class Experiment:
 def summarise(scores: list[float]) -> Result:
     """The mean score with its normal 95% interval, and the share solved with Wilson's."""
     scores = [max(score, 0.0) for score in scores]  # A lost game is -1, and 0 in `PUBLISHED`.
-    n, score, solved = len(scores), fmean(scores), fmean(score >= 1 for score in scores)
+    n, score, solved = len(scores), fmean(scores), [float(score >= 1) for score in scores]
     margin = _Z * stdev(scores) / math.sqrt(n)
-    centre = (solved + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
-    half = _Z * math.sqrt(solved * (1 - solved) / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
     return {
         "games": n,
         "score": score,
         "score_interval": [score - margin, score + margin],
-        "solved": solved,
-        "solved_interval": [centre - half, centre + half],
+        "solved": fmean(solved),
+        "solved_interval": list(mean_interval(solved)),
     }
 
 
@@ -269,6 +268,10 @@ def _across_seeds(results: list[Result]) -> list[list[Result]]:
     return [list(tests) for _, tests in groupby(ordered, place)]
 
 
+def _games(results: list[Result]) -> list[str]:
+    return [game for game in PUBLISHED if any(r["game"] == game for r in results)]
+
+
 def _mean(tests: list[Result], key: str) -> float:
     return fmean(r[key] for r in tests)
 
@@ -283,7 +286,7 @@ def table(results: list[Result]) -> str:
             each = ", ".join(format(r[measure], form) for r in tests)
             line += [format(_mean(tests, measure), form), each if len(tests) > 1 else "one seed"]
         lines.append(line)
-    for game in (game for game in PUBLISHED if any(r["game"] == game for r in results)):
+    for game in _games(results):
         for name, score in PUBLISHED[game].items():
             lines.append([game, f"{name}, published", "", "", f"{score:.2f}", "", "", ""])
     return markdown(lines)
@@ -294,7 +297,7 @@ def plot(results: list[Result], file: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    games = [game for game in PUBLISHED if any(r["game"] == game for r in results)]
+    games = _games(results)
     figure = Figure(figsize=(12, 3.8 * len(games)), layout="constrained")
     panels = figure.subfigures(len(games), 2, squeeze=False)
     for game, row in zip(games, panels, strict=True):
@@ -321,13 +324,14 @@ def _draw(tests: list[list[Result]], measure: str, online: Axes, offline: Axes) 
     start = [seeds for seeds in tests if seeds[0]["arm"] == "untrained"]
     for arm, found in groupby(tests, lambda seeds: seeds[0]["arm"]):
         points = list(found)
-        colour = f"C{list(ARMS).index(arm)}" if ARMS[arm].command == "online" else "black"
         each = [r for seeds in points for r in seeds]
         if ARMS[arm].command == "online":
+            colour = f"C{list(ARMS).index(arm)}"
             means = ([_mean(t, key) for t in start + points] for key in ("rollouts", measure))
             online.plot(*means, "o-", color=colour, label=arm)
             axes, places = online, [r["rollouts"] for r in each]
         else:
+            colour = "black"
             offline.plot([arm], [_mean(each, measure)], "o", color=colour)
             axes, places = offline, [arm] * len(each)
         axes.plot(places, [r[measure] for r in each], ".", color=colour, alpha=0.45)
